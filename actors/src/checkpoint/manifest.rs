@@ -1,0 +1,98 @@
+//! The manifest, which is written last: a checkpoint exists once it has one.
+
+use std::collections::BTreeMap;
+
+use paramesh_messages::{CheckpointInfo, Declaration, Error, FileEntry, MAX_PARTITIONS, Rank, Result, Step, TableId};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::directory::{join, number_of};
+use crate::Storage;
+use crate::scheduler::Leases;
+
+const FORMAT: &str = "paramesh-checkpoint";
+const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    pub step: Step,
+    pub partitions: u32,
+    /// The checkpoints that this one is a delta on, oldest first.
+    pub bases: Vec<String>,
+    pub tables: Vec<StoredTable>,
+    pub files: Vec<FileEntry>,
+    pub states: BTreeMap<Rank, String>,
+    pub(crate) leases: Leases,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StoredTable {
+    /// What its blocks are tagged with.
+    pub id: TableId,
+    pub declared: Declaration,
+}
+
+/// The checksum covers the text of `checkpoint` as it stands in the file.
+#[derive(Serialize, Deserialize)]
+struct Sealed<'a> {
+    format: &'a str,
+    version: u32,
+    crc32: u32,
+    #[serde(borrow)]
+    checkpoint: &'a RawValue,
+}
+
+pub fn manifest_path(name: &str) -> String {
+    format!("{name}/manifest.json")
+}
+
+pub fn damaged(url: &str, path: &str, problem: impl std::fmt::Display) -> Error {
+    Error::Refused(format!("cannot load {}: {problem}", join(url, path)))
+}
+
+impl Manifest {
+    pub(crate) async fn write(&self, storage: &dyn Storage, name: &str) -> Result<()> {
+        let text = serde_json::to_string_pretty(self).and_then(RawValue::from_string).expect("a manifest is JSON");
+        let sealed = Sealed {
+            format: FORMAT,
+            version: VERSION,
+            crc32: crc32fast::hash(text.get().as_bytes()),
+            checkpoint: &text,
+        };
+        let mut file = storage.create(&manifest_path(name));
+        file.write(serde_json::to_vec(&sealed).expect("a manifest is JSON").into()).await?;
+        file.finish().await
+    }
+
+    pub async fn read(storage: &dyn Storage, url: &str, name: &str) -> Result<Manifest> {
+        let path = manifest_path(name);
+        let size = storage.size(&path).await?.ok_or_else(|| damaged(url, &path, "it is missing"))?;
+        let bytes = if size == 0 { Default::default() } else { storage.read(&path, 0..size).await? };
+        Manifest::parse(&bytes).map_err(|problem| damaged(url, &path, problem))
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Manifest, String> {
+        let malformed = |error: serde_json::Error| format!("it is malformed or cut short ({error})");
+        let sealed: Sealed<'_> = serde_json::from_slice(bytes).map_err(malformed)?;
+        if (sealed.format, sealed.version) != (FORMAT, VERSION) {
+            return Err(format!(
+                "it is {} version {}, and this release reads version {VERSION}",
+                sealed.format, sealed.version
+            ));
+        }
+        if crc32fast::hash(sealed.checkpoint.get().as_bytes()) != sealed.crc32 {
+            return Err("its checksum does not match".into());
+        }
+        let manifest: Manifest = serde_json::from_str(sealed.checkpoint.get()).map_err(malformed)?;
+        manifest.tables.iter().try_for_each(|table| table.declared.check()).map_err(|error| error.to_string())?;
+        let sound = (1..=MAX_PARTITIONS).contains(&(manifest.partitions as usize))
+            && manifest.bases.iter().all(|base| number_of(base).is_some())
+            && manifest.files.iter().all(|file| !file.name.contains('/') && file.index_offset < file.bytes);
+        if sound { Ok(manifest) } else { Err("its partitions, bases or files are out of range".into()) }
+    }
+
+    pub fn info(&self, url: &str, name: &str) -> CheckpointInfo {
+        let bytes = self.files.iter().map(|file| file.bytes).sum();
+        CheckpointInfo { url: join(url, name), step: self.step, bytes, states: self.states.clone() }
+    }
+}

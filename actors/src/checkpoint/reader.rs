@@ -1,0 +1,187 @@
+//! Reads a checkpoint and its bases, checking every byte that it hands out.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use futures_util::stream::{self, LocalBoxStream, StreamExt, TryStreamExt};
+use paramesh_messages::{Blob, Error, FileEntry, PartitionId, Result, TableId, sections};
+
+use super::blocks::{Block, BlockKind, FILE_HEADER, IndexEntry};
+use super::manifest::{Manifest, StoredTable, damaged};
+use crate::Storage;
+
+/// Blocks are read together, up to this many bytes, if the gaps between them are small.
+const READ_BYTES: u64 = 4 << 20;
+const GAP_BYTES: u64 = 64 << 10;
+const READS_AHEAD: usize = 4;
+/// A group of partitions has about this many bytes of a table, unless one partition has more.
+const GROUP_BYTES: usize = 64 << 20;
+
+/// Some of a table's rows, in the order of their keys as signed numbers.
+#[derive(Default)]
+pub struct StoredRows {
+    pub keys: Vec<u64>,
+    pub values: Vec<f32>,
+    /// The highest update count of their partitions.
+    pub updates: u64,
+}
+
+pub struct CheckpointReader {
+    pub manifest: Manifest,
+    storage: Rc<dyn Storage>,
+    url: String,
+    /// Oldest first, each with the blocks that no later whole copy of their partition replaces.
+    files: Vec<(String, Vec<IndexEntry>)>,
+}
+
+impl CheckpointReader {
+    pub async fn open(storage: Rc<dyn Storage>, url: &str, name: &str) -> Result<CheckpointReader> {
+        let manifest = Manifest::read(&*storage, url, name).await?;
+        let mut reader = CheckpointReader { manifest: manifest.clone(), storage, url: url.into(), files: Vec::new() };
+        let mut whole = vec![false; manifest.partitions as usize];
+        for layer in std::iter::once(name).chain(manifest.bases.iter().rev().map(String::as_str)) {
+            let files = if layer == name {
+                manifest.files.clone()
+            } else {
+                Manifest::read(&*reader.storage, url, layer).await?.files
+            };
+            let before = whole.clone();
+            for file in files {
+                let path = format!("{layer}/{}", file.name);
+                let mut index = reader.read_index(&path, &file).await?;
+                index.retain(|entry| !before[entry.partition as usize]);
+                let full = index.iter().filter(|entry| entry.kind == BlockKind::Full as u32);
+                full.for_each(|entry| whole[entry.partition as usize] = true);
+                reader.files.push((path, index));
+            }
+        }
+        reader.files.reverse();
+        match whole.iter().position(|whole| !whole) {
+            Some(partition) => Err(damaged(url, name, format!("none of its files has partition {partition}"))),
+            None => Ok(reader),
+        }
+    }
+
+    async fn read_index(&self, path: &str, file: &FileEntry) -> Result<Vec<IndexEntry>> {
+        let damaged = |problem: &str| Err(damaged(&self.url, path, problem));
+        match self.storage.size(path).await? {
+            None => return damaged("it is missing"),
+            Some(size) if size != file.bytes => return damaged(&format!("it has {size} bytes, not {}", file.bytes)),
+            Some(_) => {}
+        }
+        if self.storage.read(path, 0..FILE_HEADER.len() as u64).await? != FILE_HEADER[..] {
+            return damaged("its header is wrong");
+        }
+        let bytes = self.storage.read(path, file.index_offset..file.bytes).await?;
+        if crc32fast::hash(&bytes) != file.index_crc32 {
+            return damaged("the checksum of its index does not match");
+        }
+        let index: Vec<IndexEntry> =
+            bytes.chunks_exact(size_of::<IndexEntry>()).map(bytemuck::pod_read_unaligned).collect();
+        let mut end = FILE_HEADER.len() as u64;
+        let sound = index.iter().all(|entry| {
+            let follows = std::mem::replace(&mut end, entry.offset.saturating_add(entry.bytes.into())) == entry.offset;
+            follows && entry.partition < self.manifest.partitions && entry.keys <= entry.bytes / 8
+        });
+        if sound && end == file.index_offset { Ok(index) } else { damaged("its index is out of range") }
+    }
+
+    /// How many rows the blocks hold. A row that a delta changed or removed counts too.
+    pub fn row_counts(&self, wanted: impl Fn(PartitionId, TableId) -> bool) -> BTreeMap<(PartitionId, TableId), usize> {
+        let mut counts = BTreeMap::new();
+        for entry in self.files.iter().flat_map(|(_, index)| index).filter(|entry| entry.kind == BlockKind::Rows as u32)
+        {
+            let key = (PartitionId(entry.partition), TableId(entry.table));
+            if wanted(key.0, key.1) {
+                *counts.entry(key).or_default() += entry.keys as usize;
+            }
+        }
+        counts
+    }
+
+    /// The wanted blocks, in the order in which they apply.
+    pub fn blocks(&self, wanted: impl Fn(PartitionId, TableId) -> bool) -> LocalBoxStream<'_, Result<Vec<Block>>> {
+        let mut reads: Vec<(&str, Vec<IndexEntry>)> = Vec::new();
+        for (path, index) in &self.files {
+            for &entry in index.iter().filter(|entry| wanted(PartitionId(entry.partition), TableId(entry.table))) {
+                match reads.last_mut() {
+                    Some((last_path, entries))
+                        if last_path == path
+                            && entry.offset - entries[0].offset < READ_BYTES
+                            && entries
+                                .last()
+                                .is_some_and(|last| entry.offset - last.offset - u64::from(last.bytes) < GAP_BYTES) =>
+                    {
+                        entries.push(entry);
+                    }
+                    _ => reads.push((path, vec![entry])),
+                }
+            }
+        }
+        stream::iter(reads).map(|(path, entries)| self.read_blocks(path, entries)).buffered(READS_AHEAD).boxed_local()
+    }
+
+    /// Divides the partitions into groups whose rows of `table` fit in memory.
+    pub fn groups(&self, table: &StoredTable) -> Vec<Range<u32>> {
+        let (mut starts, mut bytes) = (vec![0], 0);
+        for ((partition, _), rows) in self.row_counts(|_, id| id == table.id) {
+            if bytes >= GROUP_BYTES {
+                starts.push(partition.0);
+                bytes = 0;
+            }
+            bytes += rows * (24 + 4 * table.declared.row_len());
+        }
+        starts.push(self.manifest.partitions);
+        starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
+    }
+
+    /// The first `width` floats of each row of `table` in a group of partitions, with the deltas applied.
+    pub async fn rows(&self, table: &StoredTable, group: Range<u32>, width: usize) -> Result<StoredRows> {
+        // Each version of a row, with where its values are, or `None` for a removal.
+        let (mut versions, mut values, mut rows) = (Vec::new(), Vec::new(), StoredRows::default());
+        let mut batches = self.blocks(|partition, id| id == table.id && group.contains(&partition.0));
+        while let Some(blocks) = batches.try_next().await? {
+            for (kind, section) in blocks.iter().map(|block| (block.kind, block.section())) {
+                match kind {
+                    BlockKind::Updates => rows.updates = section.keys.iter().copied().fold(rows.updates, u64::max),
+                    BlockKind::Removed => versions.extend(section.keys.iter().map(|&key| (key, None))),
+                    BlockKind::Rows => {
+                        for (&key, row) in section.keys.iter().zip(section.values.chunks_exact(section.width)) {
+                            versions.push((key, Some(values.len())));
+                            values.extend_from_slice(&row[..width]);
+                        }
+                    }
+                    BlockKind::Full | BlockKind::Delta => {}
+                }
+            }
+        }
+        versions.sort_by_key(|&(key, _)| key as i64);
+        for &(key, start) in versions.chunk_by(|left, right| left.0 == right.0).filter_map(<[_]>::last) {
+            if let Some(start) = start {
+                rows.keys.push(key);
+                rows.values.extend_from_slice(&values[start..start + width]);
+            }
+        }
+        Ok(rows)
+    }
+
+    async fn read_blocks(&self, path: &str, entries: Vec<IndexEntry>) -> Result<Vec<Block>> {
+        let (start, last) = (entries[0].offset, entries[entries.len() - 1]);
+        let bytes = self.storage.read(path, start..last.offset + u64::from(last.bytes)).await?;
+        let block = |entry: &IndexEntry| {
+            let from = (entry.offset - start) as usize;
+            let range = from..from + entry.bytes as usize;
+            bytes.get(range.clone()).filter(|bytes| crc32fast::hash(bytes) == entry.crc32)?;
+            let (kind, blob) = (BlockKind::from_code(entry.kind)?, Blob::from_bytes(bytes.slice(range)));
+            let section = sections(&blob).next()?;
+            let table = self.manifest.tables.iter().find(|table| table.id == section.table);
+            let fits = kind != BlockKind::Rows || table.is_none_or(|table| table.declared.row_len() == section.width);
+            fits.then_some(Block { partition: PartitionId(entry.partition), kind, blob })
+        };
+        let damaged = |entry: &IndexEntry| -> Error {
+            damaged(&self.url, path, format!("the block at byte {} is damaged", entry.offset))
+        };
+        entries.iter().map(|entry| block(entry).ok_or_else(|| damaged(entry))).collect()
+    }
+}

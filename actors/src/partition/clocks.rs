@@ -1,0 +1,158 @@
+//! What a partition knows of each worker: its clock, and the writes that it has answered.
+
+use paramesh_messages::{self as messages, Author, Error, Member, Rank, Step};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Clocks {
+    /// How many steps the partition has applied.
+    pub step: Step,
+    /// In rank order.
+    seats: Vec<Seat>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Seat {
+    rank: Rank,
+    member: Option<Member>,
+    pub clock: Step,
+    /// The first step that it takes part in.
+    from: Step,
+    /// Steps do not wait for it. It still counts in those that it finished, so that a mean does not depend on whether
+    /// it left before or after the others finished them (REPEAT).
+    left: bool,
+    pub next_sequence: u64,
+    /// Refused writes whose answer the member may not have.
+    pub refusals: Vec<(u64, Error)>,
+}
+
+impl Seat {
+    pub fn leave(&mut self) {
+        self.left = true;
+    }
+
+    pub fn join(&mut self, step: Step) {
+        if self.clock < step {
+            (self.clock, self.from) = (step, step);
+        }
+        self.left = false;
+    }
+
+    pub fn skip_to(&mut self, step: Step) {
+        if self.from == self.clock {
+            self.from = self.from.max(step);
+        }
+        self.clock = self.clock.max(step);
+    }
+}
+
+impl Clocks {
+    pub fn starting_at(step: Step) -> Clocks {
+        Clocks { step, seats: Vec::new() }
+    }
+
+    fn position(&self, rank: Rank) -> Result<usize, usize> {
+        self.seats.binary_search_by_key(&rank, |seat| seat.rank)
+    }
+
+    /// `None` if the author's membership has ended.
+    pub fn seat(&mut self, author: Author) -> Option<&mut Seat> {
+        let position = self.position(author.rank).ok()?;
+        Some(&mut self.seats[position]).filter(|seat| seat.member == Some(author.member))
+    }
+
+    /// Takes over the scheduler's list. A newcomer holds the partition at its present step.
+    pub fn configure(&mut self, wanted: &[messages::Seat]) {
+        for seat in &mut self.seats {
+            if wanted.binary_search_by_key(&seat.rank, |wanted| wanted.rank).is_err() {
+                (seat.member, seat.left) = (None, true);
+            }
+        }
+        for wanted in wanted {
+            let position = self.position(wanted.rank).unwrap_or_else(|position| {
+                self.seats.insert(position, Seat { rank: wanted.rank, ..Seat::default() });
+                position
+            });
+            let seat = &mut self.seats[position];
+            if seat.member != wanted.member || wanted.member.is_none() {
+                (seat.member, seat.next_sequence, seat.refusals) = (wanted.member, 0, Vec::new());
+                seat.join(self.step);
+            }
+        }
+        self.seats.retain(|seat| seat.member.is_some() || !seat.left || seat.clock > self.step);
+    }
+
+    fn present(&self) -> impl Iterator<Item = &Seat> {
+        self.seats.iter().filter(|seat| !seat.left)
+    }
+
+    pub fn is_deserted(&self) -> bool {
+        self.present().next().is_none()
+    }
+
+    /// How many steps everyone has finished.
+    pub fn finished(&self) -> Step {
+        if self.present().any(|seat| seat.clock == self.step) {
+            return self.step;
+        }
+        self.present().map(|seat| seat.clock).min().unwrap_or_else(|| self.highest())
+    }
+
+    pub fn highest(&self) -> Step {
+        self.seats.iter().map(|seat| seat.clock).fold(self.step, Step::max)
+    }
+
+    pub fn clock(&self, rank: Rank) -> Step {
+        self.position(rank).map_or(self.step, |position| self.seats[position].clock)
+    }
+
+    /// How many workers took part in `step`.
+    pub fn members_in(&self, step: Step) -> u32 {
+        self.seats.iter().filter(|seat| (seat.from..seat.clock).contains(&step)).count() as u32
+    }
+
+    /// The ranks that keep the partition from having applied `steps` steps, and their clocks.
+    pub fn behind(&self, steps: Step) -> impl Iterator<Item = (Rank, Step)> {
+        self.present().filter(move |seat| seat.clock < steps).map(|seat| (seat.rank, seat.clock))
+    }
+
+    pub fn forget_sequences(&mut self) {
+        self.seats.iter_mut().for_each(|seat| seat.next_sequence = 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn author(rank: u32, member: u64) -> Author {
+        Author { rank: Rank(rank), member: Member(member) }
+    }
+
+    fn seats(members: &[(u32, Option<u64>)]) -> Vec<messages::Seat> {
+        members.iter().map(|&(rank, member)| messages::Seat { rank: Rank(rank), member: member.map(Member) }).collect()
+    }
+
+    #[test]
+    fn a_leaver_counts_in_the_steps_it_finished_and_holds_up_no_other() {
+        let mut clocks = Clocks::default();
+        clocks.configure(&seats(&[(0, Some(1)), (1, Some(2))]));
+        clocks.seat(author(1, 2)).unwrap().clock = 2;
+        clocks.configure(&seats(&[(0, Some(1))]));
+        clocks.seat(author(0, 1)).unwrap().clock = 3;
+        assert_eq!(clocks.finished(), 3);
+        assert_eq!([0, 1, 2].map(|step| clocks.members_in(step)), [2, 2, 1]);
+    }
+
+    #[test]
+    fn a_replacement_inherits_the_clock_but_not_the_sequence() {
+        let mut clocks = Clocks::default();
+        clocks.configure(&seats(&[(0, Some(1))]));
+        let seat = clocks.seat(author(0, 1)).unwrap();
+        (seat.clock, seat.next_sequence) = (5, 9);
+        clocks.configure(&seats(&[(0, Some(2))]));
+        assert!(clocks.seat(author(0, 1)).is_none());
+        let seat = clocks.seat(author(0, 2)).unwrap();
+        assert_eq!((seat.clock, seat.next_sequence), (5, 0));
+    }
+}

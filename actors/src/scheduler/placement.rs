@@ -1,0 +1,211 @@
+//! Taking each partition, one safe step at a time, from where its copies are to where the planner wants them.
+//! Failover, repair and rebalancing are all this one loop.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use paramesh_messages::{Epoch, Health, Holder, PartitionId, Placement, Role, ShardId};
+
+use super::cluster::Cluster;
+use super::planner::{Planner, Site};
+use crate::probe::{Branch, Bug, planted, reached};
+
+/// The copies that one shard may be sending, or receiving, at a time.
+const MOVES_PER_SHARD: usize = 4;
+/// A broken link is tried again after this many heartbeat timeouts.
+const BAN_TIMEOUTS: u32 = 10;
+
+#[derive(Default)]
+pub struct Target {
+    /// What the plan was made from.
+    planner: Planner,
+    born: Epoch,
+    /// The shards of each partition, the primary first.
+    plan: Vec<Vec<ShardId>>,
+    /// Until when each pair of shards is kept apart.
+    pub bans: BTreeMap<(ShardId, ShardId), Duration>,
+}
+
+fn shards(holders: impl Iterator<Item = Holder>) -> Vec<ShardId> {
+    holders.map(|holder| holder.shard).collect()
+}
+
+impl Cluster {
+    fn planner(&self) -> Planner {
+        let mut servers: Vec<_> = self.state.roster.alive(Role::Server).collect();
+        servers.retain(|node| !self.state.draining.contains_key(&node.member));
+        servers.sort_by_key(|node| node.member);
+        let (mut sites, mut hosts) = (Vec::new(), BTreeMap::new());
+        for (server, node) in servers.iter().enumerate() {
+            let host = *hosts.entry(&node.identity.host).or_insert(server);
+            sites.extend(node.shards.iter().filter(|shard| !shard.stuck).map(|shard| Site {
+                shard: shard.id,
+                server,
+                host,
+            }));
+        }
+        Planner { sites, bans: self.target.bans.keys().copied().collect(), replicas: self.options.replicas as usize }
+    }
+
+    /// Places `count` new partitions, if there is any shard to take them.
+    pub(super) fn fresh_placement(&self, count: usize) -> Option<Vec<Placement>> {
+        let epoch = self.epoch();
+        let placement = |shards: Vec<ShardId>| {
+            let copies: Vec<_> = shards.into_iter().map(|shard| Holder { shard, since: epoch }).collect();
+            (!copies.is_empty()).then_some(Placement { term: epoch, copies, joining: None })
+        };
+        self.planner().plan(&vec![Vec::new(); count]).into_iter().map(placement).collect()
+    }
+
+    pub(super) fn has_first_servers(&self) -> bool {
+        self.state.roster.alive(Role::Server).count() >= self.options.servers as usize
+    }
+
+    /// The partitions that are not where the plan wants them.
+    pub(super) fn moving(&self) -> usize {
+        let pairs = self.state.view.partitions.iter().zip(&self.target.plan);
+        let astray = |(placement, plan): &(&Placement, &Vec<ShardId>)| {
+            !plan.is_empty()
+                && !self.state.view.is_lost(placement)
+                && !placement.holders().map(|holder| holder.shard).eq(plan.iter().copied())
+                || placement.joining.is_some()
+        };
+        pairs.filter(astray).count()
+    }
+
+    pub(super) fn place(&mut self) {
+        if self.state.view.partitions.is_empty() {
+            if !self.has_first_servers() || self.checkpoints.is_resuming() {
+                return;
+            }
+            let Some(partitions) = self.fresh_placement(self.options.partitions as usize) else { return };
+            (self.state.view.born, self.state.view.partitions) = (self.epoch(), partitions);
+        }
+        self.update_bans();
+        let filled: BTreeSet<_> = self
+            .reports()
+            .flat_map(|report| &report.filled)
+            .map(|&(id, holder)| (id, holder.shard, holder.since))
+            .collect();
+        let mut partitions = std::mem::take(&mut self.state.view.partitions);
+        for (id, placement) in PartitionId::all(partitions.len()).zip(&mut partitions) {
+            self.drop_failed(placement);
+            if let Some(holder) = placement.joining.take_if(|holder| filled.contains(&(id, holder.shard, holder.since)))
+            {
+                placement.copies.push(holder);
+            }
+        }
+
+        let (planner, born) = (self.planner(), self.state.view.born);
+        if (&planner, born) != (&self.target.planner, self.target.born) {
+            let current: Vec<_> = partitions.iter().map(|placement| shards(placement.holders())).collect();
+            (self.target.plan, self.target.planner, self.target.born) = (planner.plan(&current), planner, born);
+        }
+        let mut busy = BTreeMap::<ShardId, usize>::new();
+        for (placement, plan) in partitions.iter_mut().zip(&self.target.plan) {
+            self.hand_over(placement, plan);
+            if let Some(joining) = placement.joining {
+                [placement.primary(), joining.shard].into_iter().for_each(|shard| *busy.entry(shard).or_default() += 1);
+            }
+        }
+        // Partitions that lack a copy go first.
+        for repair in [true, false] {
+            for (placement, plan) in partitions.iter_mut().zip(&self.target.plan) {
+                if placement.joining.is_none() && repair == (placement.copies.len() < plan.len()) {
+                    placement.joining = self.next_copy(placement, plan, &mut busy);
+                }
+            }
+        }
+        self.state.view.partitions = partitions;
+    }
+
+    fn update_bans(&mut self) {
+        let (now, until) = (self.now, self.now + BAN_TIMEOUTS * self.options.heartbeat_timeout);
+        let complaints =
+            self.reports().flat_map(|report| report.unreachable.iter().map(|&other| (report.shard, other)));
+        // If either is silent to the scheduler too, it is the shard that has failed, and not the link.
+        for (one, other) in
+            Vec::from_iter(complaints.filter(|&(one, other)| self.is_fresh(one) && self.is_fresh(other)))
+        {
+            if self.target.bans.insert((one, other), until).is_none() {
+                reached(Branch::LinkBanned);
+                let view = &self.state.view;
+                tracing::warn!(
+                    "{} cannot reach {}; keeping their copies apart",
+                    view.describe(one),
+                    view.describe(other)
+                );
+            }
+            self.target.bans.insert((other, one), until);
+        }
+        self.target.bans.retain(|_, until| now < *until);
+    }
+
+    /// Removes the copies that have failed. The last that might come back is never removed (KEPT).
+    fn drop_failed(&self, placement: &mut Placement) {
+        let (view, primary) = (&self.state.view, placement.primary());
+        let health = |holder: &Holder| view.health(holder.shard);
+        if placement.holders().all(|holder| health(&holder) == Health::Up) && self.target.bans.is_empty() {
+            return;
+        }
+        if let Some(holder) =
+            placement.joining.take_if(|_| planted(Bug::PromoteUnfinishedCopy) && view.health(primary) != Health::Up)
+        {
+            placement.copies.insert(0, holder);
+        }
+        if placement.copies.iter().any(|copy| self.is_fresh(copy.shard)) {
+            placement.copies.retain(|copy| health(copy) == Health::Up);
+        } else if !view.is_lost(placement) {
+            placement.copies.retain(|copy| health(copy) != Health::Gone);
+        }
+        let cut_off = |holder: &Holder| self.target.bans.contains_key(&(primary, holder.shard));
+        if placement.primary() != primary {
+            reached(Branch::Failover);
+            placement.term = self.epoch();
+        } else if self.is_fresh(primary) {
+            placement.copies.retain(|copy| !cut_off(copy));
+        }
+        let orphaned = placement.primary() != primary || view.health(primary) != Health::Up;
+        if placement.joining.take_if(|holder| orphaned || health(holder) != Health::Up || cut_off(holder)).is_some() {
+            reached(Branch::UnfinishedCopyDropped);
+        }
+    }
+
+    /// Once every planned copy is complete, drops the others and changes the primary.
+    fn hand_over(&self, placement: &mut Placement, plan: &[ShardId]) {
+        placement.joining.take_if(|holder| !plan.contains(&holder.shard));
+        if plan.is_empty() || placement.copies.iter().map(|copy| copy.shard).eq(plan.iter().copied()) {
+            return;
+        }
+        let complete = |&shard: &ShardId| {
+            placement.copies.iter().copied().find(|copy| copy.shard == shard && self.is_fresh(shard))
+        };
+        let Some(copies) = plan.iter().map(complete).collect::<Option<Vec<_>>>() else { return };
+        if plan[0] != placement.primary() {
+            // A new primary would make the checkpoint start again.
+            if self.state.view.config.save.is_some() {
+                return;
+            }
+            reached(Branch::Handover);
+            placement.term = self.epoch();
+        }
+        placement.copies = copies;
+    }
+
+    fn next_copy(
+        &self,
+        placement: &Placement,
+        plan: &[ShardId],
+        busy: &mut BTreeMap<ShardId, usize>,
+    ) -> Option<Holder> {
+        let primary = placement.primary();
+        let has_room = |shard: ShardId| busy.get(&shard).is_none_or(|&moves| moves < MOVES_PER_SHARD);
+        let wanted = |&&shard: &&ShardId| {
+            placement.holder(shard).is_none() && has_room(shard) && !self.target.bans.contains_key(&(primary, shard))
+        };
+        let &shard =
+            plan.iter().find(wanted).filter(|_| has_room(primary) && self.state.view.health(primary) == Health::Up)?;
+        [primary, shard].into_iter().for_each(|shard| *busy.entry(shard).or_default() += 1);
+        Some(Holder { shard, since: self.epoch() })
+    }
+}

@@ -1,0 +1,168 @@
+//! The picture of the cluster that `status` gives.
+
+use std::collections::BTreeMap;
+
+use paramesh_messages::{
+    ClusterState, Consistency, Health, NodeStatus, Placement, Role, Shape, Status, TableDef, TableStatus, list,
+};
+
+use super::cluster::Cluster;
+use super::state::Scaling;
+use crate::manager::{Node, Standing};
+
+impl Cluster {
+    fn working_copies(&self, placement: &Placement) -> usize {
+        placement.copies.iter().filter(|copy| self.state.view.health(copy.shard) == Health::Up).count()
+    }
+
+    pub(super) fn under_replicated(&self) -> usize {
+        let partitions = self.state.view.partitions.iter();
+        partitions.filter(|placement| self.working_copies(placement) < self.options.replicas as usize).count()
+    }
+
+    fn cluster_state(&self) -> ClusterState {
+        match &self.state.scaling {
+            _ if self.state.view.ended.is_some() => ClusterState::Exit,
+            _ if !self.state.view.formed => ClusterState::Starting,
+            _ if self.recovering => ClusterState::SchedulerRecovery,
+            Some(Scaling::Out { .. }) => ClusterState::ScaleOut,
+            Some(Scaling::In) => ClusterState::ScaleIn,
+            Some(Scaling::RollBack) => ClusterState::ScaleOutRollback,
+            None if self.wounded => ClusterState::NodeTimeout,
+            None => ClusterState::Ready,
+        }
+    }
+
+    pub(super) fn status(&self) -> Status {
+        let view = &self.state.view;
+        let mut status = Status::default();
+        // Each server's primaries and copies.
+        let mut counts = BTreeMap::<&str, (u32, u32)>::new();
+        for (at, copy) in view.partitions.iter().flat_map(|placement| placement.copies.iter().enumerate()) {
+            if let Some(shard) = view.shard(copy.shard).filter(|shard| shard.health != Health::Gone) {
+                let (primaries, copies) = counts.entry(&shard.node).or_default();
+                (*primaries, *copies) = (*primaries + u32::from(at == 0), *copies + 1);
+            }
+        }
+        let nodes = self.state.roster.nodes();
+        status.nodes =
+            nodes.map(|node| self.node_status(node, counts.get(node.id()).copied().unwrap_or_default())).collect();
+        status.nodes.sort_by_key(|node| (node.role != Role::Server, node.rank, !node.alive));
+        let clocks = |alive| status.nodes.iter().filter(move |node| node.alive == alive).filter_map(|node| node.step);
+        status.step = clocks(true)
+            .min()
+            .or(clocks(false).max())
+            .or(self.state.restored.as_ref().map(|info| info.step))
+            .unwrap_or(0);
+
+        status.job = self.state.job.clone();
+        status.state = self.cluster_state();
+        (status.placement_epoch, status.generation) = (view.epoch.0, view.generation);
+        status.waiting = self.waiting();
+        (status.partitions, status.replicas) = (view.partitions.len() as u32, self.options.replicas);
+        (status.moving, status.under_replicated) = (self.moving() as u32, self.under_replicated() as u32);
+        status.lost = view.partitions.iter().filter(|placement| self.working_copies(placement) == 0).count() as u32;
+        status.wanted_servers = self.announced();
+        status.moved_bytes = self.reports().map(|report| report.moved_bytes).sum();
+        status.skipped_rows = self.reports().map(|report| report.skipped_rows).sum();
+        (status.checkpoint, status.checkpoint_error) = (view.newest_checkpoint.clone(), self.checkpoints.error.clone());
+        status.scheduler_attempt = self.attempt;
+        status.tables = view.config.tables.iter().map(|def| self.table_status(def)).collect();
+        status
+    }
+
+    fn table_status(&self, def: &TableDef) -> TableStatus {
+        let mut table = TableStatus::default();
+        (table.name, table.kind) = (def.declared.name.clone(), def.declared.kind().into());
+        table.shape = match &def.declared.shape {
+            Shape::Table { dim } => vec![*dim],
+            Shape::Tensor { shape } => shape.clone(),
+        };
+        table.consistency = match def.declared.consistency {
+            Consistency::Sync => "sync".into(),
+            Consistency::Stale(bound) => bound.to_string(),
+            _ => "async".into(),
+        };
+        let counts = self.reports().filter_map(|report| {
+            Some(report.table_rows[report.table_rows.binary_search_by_key(&def.id, |(id, _)| *id).ok()?].1)
+        });
+        table.rows = counts.sum();
+        table
+    }
+
+    fn node_status(&self, node: &Node, (primaries, copies): (u32, u32)) -> NodeStatus {
+        let heartbeat = self.heard.get(node.id()).map(|(heartbeat, _)| heartbeat);
+        let reports = heartbeat.iter().flat_map(|heartbeat| &heartbeat.reports);
+        let mut status = NodeStatus::default();
+        (status.id, status.role, status.rank) = (node.id().into(), node.identity.role, node.rank.0);
+        status.alive = node.standing == Standing::Alive;
+        status.standing = String::from(match node.standing {
+            Standing::Alive if self.state.draining.contains_key(&node.member) => "draining",
+            Standing::Alive => "alive",
+            Standing::Silent => "silent",
+            Standing::Dead => "dead",
+            Standing::Evicted(_) => "evicted",
+            Standing::Finished => "finished",
+        });
+        status.attempt = heartbeat.map_or(1, |heartbeat| heartbeat.attempt);
+        status.address = node.shards.first().map_or(&node.identity.host, |shard| &shard.address).clone();
+        (status.pid, status.version) = (node.identity.pid, node.identity.version.clone());
+        status.step = heartbeat.filter(|_| node.identity.role == Role::Worker).map(|heartbeat| heartbeat.clock);
+        (status.shards, status.partitions, status.copies) = (node.shards.len() as u32, primaries, copies);
+        if node.standing.is_present() {
+            (status.rows, status.bytes) =
+                reports.fold((0, 0), |(rows, bytes), report| (rows + report.rows, bytes + report.bytes));
+        }
+        status
+    }
+
+    fn waiting(&self) -> Vec<String> {
+        let (view, roster) = (&self.state.view, &self.state.roster);
+        let mut waiting = Vec::new();
+        waiting.extend(self.missing().filter(|_| !view.formed).map(|missing| format!("the start waits for {missing}")));
+        if self.recovering {
+            let absent = roster.nodes().filter(|node| node.standing == Standing::Alive && !self.is_registered(node));
+            waiting.push(format!("the restarted scheduler waits for {}", list(absent.map(Node::describe))));
+        }
+        waiting
+            .extend(self.announced().map(|to| format!("the scale-out has {} of {to} servers", self.staying().count())));
+
+        let workers: BTreeMap<_, _> = roster.alive(Role::Worker).map(|node| (node.rank, node)).collect();
+        let worker = |rank| {
+            workers.get(&rank).map_or_else(|| format!("a replacement for worker {rank}"), |node| node.describe())
+        };
+        let mut steps = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for &(rank, step) in self.reports().flat_map(|report| &report.waiting_for) {
+            steps.entry(step).or_default().insert(rank, ());
+        }
+        let ranks = steps.pop_first().map(|(step, ranks)| (step, ranks.into_keys().map(worker)));
+        waiting.extend(ranks.map(|(step, ranks)| format!("step {step} waits for {}", list(ranks))));
+        let missing = self.missing_at_barrier();
+        waiting.extend(
+            (!missing.is_empty()).then(|| format!("a barrier waits for {}", list(missing.into_iter().map(worker)))),
+        );
+        if waiting.is_empty() && !self.vacancies.is_empty() {
+            waiting.push(format!("the job waits for {}", list(self.vacancies.keys().copied().map(worker))));
+        }
+
+        let mut silent = BTreeMap::<_, usize>::new();
+        for placement in
+            view.partitions.iter().filter(|placement| self.working_copies(placement) == 0 && !view.is_lost(placement))
+        {
+            *silent.entry(placement.primary()).or_default() += 1;
+        }
+        waiting.extend(
+            silent
+                .into_iter()
+                .map(|(shard, count)| format!("{count} partitions wait for {}, which is silent", view.describe(shard))),
+        );
+        waiting
+            .extend(view.partitions.iter().any(|placement| view.is_lost(placement)).then(|| view.loss().to_string()));
+        let bans = self.target.bans.keys().filter(|(one, other)| one < other);
+        waiting.extend(bans.map(|&(one, other)| {
+            format!("{} and {} cannot reach each other", view.describe(one), view.describe(other))
+        }));
+        waiting.extend(view.restore.as_ref().map(|order| format!("the servers are loading {}", order.name)));
+        waiting
+    }
+}

@@ -1,0 +1,131 @@
+//! A shard's part in a restore: it loads its copies beside those that it holds, and swaps them in only when the view
+//! says that every shard has.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use actix::{Addr, AsyncContext, Context, SpawnHandle, WrapFuture};
+use futures_util::TryStreamExt;
+use paramesh_messages::{Epoch, Error, PartitionId, RestoreOrder, Result, Section, TableId};
+
+use super::ParameterShard;
+use crate::checkpoint::{Block, CheckpointReader};
+use crate::partition::Partition;
+use crate::{Envelope, Storage};
+
+pub struct Load {
+    order: Arc<RestoreOrder>,
+    task: SpawnHandle,
+    /// The id that each of the checkpoint's tables has from now on.
+    ids: BTreeMap<TableId, TableId>,
+    partitions: BTreeMap<PartitionId, Partition>,
+    outcome: Option<Result<()>>,
+}
+
+pub struct Loaded(Epoch, Progress);
+
+enum Progress {
+    /// About how many rows of a table a partition will get.
+    Expect(PartitionId, TableId, usize),
+    Blocks(Vec<Block>),
+    Done(Result<()>),
+}
+
+impl Load {
+    pub fn outcome(&self) -> Option<(Epoch, Result<()>)> {
+        Some((self.order.id, self.outcome.clone()?))
+    }
+}
+
+async fn read(
+    order: &RestoreOrder,
+    mine: Vec<PartitionId>,
+    storage: Rc<dyn Storage>,
+    shard: &Addr<ParameterShard>,
+) -> Result<()> {
+    let deliver = async |progress| {
+        let _ = shard.send(Envelope(Loaded(order.id, progress))).await;
+        tokio::task::yield_now().await;
+    };
+    let reader = CheckpointReader::open(storage, &order.url, &order.name).await?;
+    let wanted = |partition, _| mine.binary_search(&partition).is_ok();
+    for ((partition, table), rows) in reader.row_counts(wanted) {
+        deliver(Progress::Expect(partition, table, rows)).await;
+    }
+    let mut batches = reader.blocks(wanted);
+    while let Some(blocks) = batches.try_next().await? {
+        deliver(Progress::Blocks(blocks)).await;
+    }
+    Ok(())
+}
+
+impl ParameterShard {
+    /// Returns the loaded partitions, if the view is the one that they were loaded for.
+    pub(super) fn follow_restore_order(&mut self, context: &mut Context<Self>) -> BTreeMap<PartitionId, Partition> {
+        let order = self.view.restore.clone();
+        let mut loaded = BTreeMap::new();
+        if let Some(load) = self.load.take_if(|load| order.as_ref().is_none_or(|order| order.id != load.order.id)) {
+            context.cancel_future(load.task);
+            if load.order.id == self.view.born {
+                loaded = load.partitions;
+            } else {
+                load.partitions.into_values().for_each(|partition| partition.release(&mut self.store.arena));
+                self.trimming = true;
+            }
+        }
+        let Some(order) = order.filter(|_| self.load.is_none()) else { return loaded };
+        let placements = PartitionId::all(order.partitions.len()).zip(&order.partitions);
+        let mine: Vec<_> =
+            placements.filter(|(_, placement)| placement.holder(self.id).is_some()).map(|(id, _)| id).collect();
+        if mine.is_empty() {
+            return loaded;
+        }
+
+        let tables: Vec<_> = order.tables.iter().map(|(def, _)| def.clone()).collect();
+        let empty = |&id| (id, Partition::for_checkpoint(id, order.step, tables.clone(), &mut self.store.arena));
+        let partitions = mine.iter().map(empty).collect();
+        let ids = order.tables.iter().filter_map(|(def, stored)| Some(((*stored)?, def.id))).collect();
+        let (address, storage, copy) = (self.base.address.clone(), self.base.world.storage(&order.url), order.clone());
+        let task = async move {
+            let outcome = async { read(&copy, mine, storage?, &address).await }.await;
+            address.do_send(Envelope(Loaded(copy.id, Progress::Done(outcome))));
+        };
+        self.load = Some(Load { order, task: context.spawn(task.into_actor(self)), ids, partitions, outcome: None });
+        loaded
+    }
+
+    pub(super) fn on_loaded(&mut self, Loaded(id, progress): Loaded, context: &mut Context<Self>) {
+        let Some(load) = self.load.as_mut().filter(|load| load.order.id == id && load.outcome.is_none()) else {
+            return;
+        };
+        let arena = &mut self.store.arena;
+        match progress {
+            Progress::Expect(partition, table, rows) => {
+                if let (Some(partition), Some(&table)) = (load.partitions.get_mut(&partition), load.ids.get(&table)) {
+                    partition.reserve(table, rows, arena);
+                }
+            }
+            Progress::Blocks(blocks) => {
+                for block in blocks {
+                    let section = block.section();
+                    if let (Some(partition), Some(&table)) =
+                        (load.partitions.get_mut(&block.partition), load.ids.get(&section.table))
+                    {
+                        partition.load_block(block.kind, &Section { table, ..section }, arena);
+                    }
+                }
+            }
+            Progress::Done(outcome) => load.outcome = Some(outcome),
+        }
+        self.share.publish(arena);
+        if load.outcome.is_none() && self.share.is_full(arena) {
+            context.cancel_future(load.task);
+            let server = self.view.describe(self.id);
+            load.outcome =
+                Some(Err(Error::Refused(format!("the checkpoint does not fit in the memory limit of {server}"))));
+        }
+        self.out.urgent |= load.outcome.is_some();
+        self.flush();
+    }
+}

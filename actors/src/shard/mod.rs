@@ -1,0 +1,354 @@
+//! The ParameterShard: one server thread's partitions, as primary or backup.
+
+mod load;
+mod memory;
+mod outgoing;
+mod primary;
+mod replica;
+mod report;
+mod save;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::{Addr, Context};
+use load::{Load, Loaded};
+pub use memory::Memory;
+use memory::Share;
+use outgoing::Outgoing;
+use paramesh_messages::{
+    Command, Epoch, Error, Matched, Message, Op, PartitionId, Replicated, Reply, Request, ShardId, Verb, View, Write,
+};
+use primary::Primary;
+use replica::{Replica, Role};
+pub use report::{CopyDigest, Inspect};
+use save::{Save, Saving};
+
+use crate::partition::{Partition, Reader, Store};
+use crate::peers::Peers;
+use crate::probe::{Branch, Bug, planted, reached};
+use crate::supervision::{Base, actor};
+use crate::{Event, Link, NodeAgent, Part};
+
+/// Runs of pages that one tick gives back to the system. Each costs a system call.
+const TRIM_RUNS: usize = 4096;
+
+pub struct ParameterShard {
+    base: Base<Self>,
+    id: ShardId,
+    view: Arc<View>,
+    /// By partition.
+    replicas: Vec<Option<Replica>>,
+    store: Store,
+    share: Share,
+    peers: Peers,
+    out: Outgoing,
+    /// Partitions that have something new to act on.
+    touched: Vec<PartitionId>,
+    /// Requests from senders with a newer view, and all that followed them on their links. It is bounded by what the
+    /// senders may have unanswered.
+    held: VecDeque<(Link, Epoch, Request)>,
+    /// Whether partitions or tables were dropped, and not all their memory has been given back.
+    trimming: bool,
+    save: Option<Save>,
+    load: Option<Load>,
+    reported: report::Reported,
+}
+
+#[derive(Clone)]
+pub struct ShardSetup {
+    /// Which of its server's shards it is.
+    pub index: usize,
+    pub agent: Addr<NodeAgent>,
+    pub memory: Arc<Memory>,
+}
+
+actor!(ParameterShard {
+    Event => on_event,
+    Arc<View> => on_view,
+    Saving => on_saving,
+    Loaded => on_loaded,
+    Inspect => on_inspect,
+});
+
+impl Part for ParameterShard {
+    const NAME: &str = "shard";
+    type Setup = ShardSetup;
+
+    fn new(base: Base<Self>) -> Self {
+        ParameterShard {
+            id: ShardId(base.world.random()),
+            view: Arc::default(),
+            replicas: Vec::new(),
+            store: Store::new(base.limits),
+            share: Share::new(base.setup.memory.clone()),
+            peers: Peers::new(base.world.clone(), base.address.clone().recipient()),
+            out: Outgoing::default(),
+            touched: Vec::new(),
+            held: VecDeque::new(),
+            trimming: false,
+            save: None,
+            load: None,
+            reported: Default::default(),
+            base,
+        }
+    }
+
+    fn base(&mut self) -> &mut Base<Self> {
+        &mut self.base
+    }
+
+    fn begin(&mut self, _: &mut Context<Self>) {
+        self.report(true);
+    }
+
+    fn tick(&mut self, elapsed: Duration, context: &mut Context<Self>) {
+        // The scheduler may have died while it was announcing the view that they have.
+        let mut asked = BTreeSet::new();
+        self.held
+            .iter()
+            .filter(|(link, ..)| asked.insert(link.id()))
+            .for_each(|(link, ..)| link.send(Message::WantView));
+
+        let owing = self.primaries().flat_map(|(_, primary)| primary.owing()).collect();
+        let lost = self.peers.tick(&self.view, elapsed, &owing);
+        let mut held_bytes = 0;
+        for (id, replica) in PartitionId::all(self.replicas.len()).zip(&mut self.replicas) {
+            let Some(Replica { role, log, partition, .. }) = replica else { continue };
+            held_bytes += partition.held_bytes();
+            if let Role::Primary(primary) = role {
+                lost.iter().for_each(|&shard| primary.resend(shard, log, partition));
+                primary.announce(log, &mut self.out);
+                self.touched.extend((!lost.is_empty()).then_some(id));
+            }
+        }
+        self.share.held_bytes = held_bytes;
+        self.trimming = self.trimming && self.store.arena.trim(TRIM_RUNS);
+        self.check_save(elapsed, context);
+        self.flush();
+        self.report_if_due();
+    }
+}
+
+impl ParameterShard {
+    fn primaries(&self) -> impl Iterator<Item = (&Replica, &Primary)> {
+        self.replicas.iter().flatten().filter_map(|replica| Some((replica, replica.primary()?)))
+    }
+
+    fn on_event(&mut self, event: Event, context: &mut Context<Self>) {
+        match event {
+            Event::Message(link, Message::ToShard { request: Request::Ping, .. }) => {
+                let waiting_for = self.waiting_for(Some(&link)).into_keys().collect();
+                link.send(Reply::Pong { shard: self.id, waiting_for });
+            }
+            Event::Message(link, Message::ToShard { to, epoch, request }) if to == self.id => {
+                self.request(link, epoch, request);
+            }
+            Event::Message(link, Message::FromShard(reply)) => self.reply(&link, reply),
+            Event::Message(link, Message::WantView) => link.send(Message::View(self.view.clone())),
+            Event::Message(_, Message::View(view)) => {
+                if view.supersedes(&self.view) && view.shard(self.id).is_some() {
+                    reached(Branch::ViewFromPeer);
+                    self.on_view(view, context);
+                }
+            }
+            // It is meant for an earlier incarnation, or for no shard at all.
+            Event::Message(link, _) => link.close(),
+            Event::Closed(link, closure) => {
+                self.peers.closed(&link, closure);
+                self.held.retain(|(from, ..)| *from != link);
+                for replica in self.replicas.iter_mut().flatten() {
+                    if let Role::Primary(primary) = &mut replica.role {
+                        primary.forget(&link);
+                    }
+                }
+            }
+        }
+        self.flush();
+    }
+
+    fn request(&mut self, link: Link, epoch: Epoch, request: Request) {
+        if epoch > self.view.epoch || self.held.iter().any(|(from, ..)| *from == link) {
+            reached(Branch::HeldForView);
+            return self.held.push_back((link, epoch, request));
+        }
+        match request {
+            Request::Ping => {}
+            Request::Write(writes) => writes.into_iter().for_each(|(id, write)| self.write(&link, epoch, id, write)),
+            Request::Read(reads) => {
+                for read in reads {
+                    match self.replicas.get_mut(read.partition.index()) {
+                        Some(Some(Replica { role: Role::Primary(primary), .. })) if primary.term <= epoch => {
+                            primary.read(&link, read, &mut self.out);
+                        }
+                        _ => self.out.moved(&link),
+                    }
+                }
+            }
+            Request::Replicate(items) => {
+                let copies = items.into_iter().filter_map(|item| self.receive(&link, item)).collect();
+                link.send(Reply::Matched { copies, full: self.share.is_full(&self.store.arena) });
+            }
+        }
+    }
+
+    fn write(&mut self, link: &Link, epoch: Epoch, id: PartitionId, mut write: Write) {
+        let Some(Some(Replica { role: Role::Primary(primary), log, partition, .. })) =
+            self.replicas.get_mut(id.index())
+        else {
+            return self.out.moved(link);
+        };
+        // A sender that does not know of this term will send all its writes again, in order, once it does.
+        if primary.term > epoch {
+            return self.out.moved(link);
+        }
+        if let Op::Rows(Verb::Push | Verb::Assign | Verb::Load, blob) = &write.op {
+            let full_backup = || primary.followers().find(|&shard| self.peers.get(shard).is_some_and(|peer| peer.full));
+            let full = self.share.is_full(&self.store.arena).then_some(self.id).or_else(full_backup);
+            if let Some(shard) = full.filter(|_| partition.missing(blob, &mut self.store) > 0) {
+                let server = self.view.describe(shard);
+                let error =
+                    format!("{server} is at its memory limit and takes no new rows; add a server, or remove rows");
+                write.op = Op::Refuse(Box::new(Error::Refused(error)));
+            }
+        }
+        log.append(primary.term, Command::Write(write), Some(link.clone()));
+        self.touched.push(id);
+    }
+
+    /// Takes an item from a primary, unless the view says that it is not the primary any more.
+    fn receive(&mut self, link: &Link, Replicated { partition: id, term, since, item }: Replicated) -> Option<Matched> {
+        let placement = self.view.partitions.get(id.index())?;
+        let mine = placement.holder(self.id).is_some_and(|holder| holder.since == since);
+        if !mine || placement.term != term && !planted(Bug::NoFencing) {
+            reached(Branch::StaleTermFenced);
+            self.out.moved(link);
+            return None;
+        }
+        if Replica::is_superseded(self.replicas[id.index()].as_ref(), &item) {
+            self.discard(id);
+            self.replicas[id.index()] = Some(Replica::new(since, Partition::new(id)));
+        }
+        let replica = self.replicas[id.index()].as_mut()?;
+        let number = replica.receive(id, item, &mut self.store.arena);
+        self.touched.push(id);
+        Some(Matched { partition: id, term, since, number: number?, complete: replica.is_complete() })
+    }
+
+    fn reply(&mut self, link: &Link, mut reply: Reply) {
+        let Some((from, peer)) = self.peers.heard(link, &mut reply) else { return };
+        match reply {
+            Reply::Matched { copies, full } => {
+                peer.unanswered.pop_front();
+                peer.full = full;
+                for matched in copies {
+                    if let Some(Some(Replica { role: Role::Primary(primary), .. })) =
+                        self.replicas.get_mut(matched.partition.index())
+                    {
+                        primary.matched(from, matched, &mut self.out);
+                        self.touched.push(matched.partition);
+                    }
+                }
+            }
+            Reply::Moved(epoch) if epoch > self.view.epoch => link.send(Message::WantView),
+            _ => {}
+        }
+    }
+
+    fn discard(&mut self, id: PartitionId) {
+        if let Some(mut replica) = self.replicas[id.index()].take() {
+            replica.demote(&mut self.out);
+            replica.partition.release(&mut self.store.arena);
+            self.trimming = true;
+        }
+    }
+
+    fn on_view(&mut self, view: Arc<View>, context: &mut Context<Self>) {
+        if !view.supersedes(&self.view) {
+            return;
+        }
+        let old = std::mem::replace(&mut self.view, view.clone());
+        self.trimming |= old.config.tables.iter().any(|def| view.config.position(def.id).is_none());
+        if view.born != old.born {
+            PartitionId::all(self.replicas.len()).for_each(|id| self.discard(id));
+            self.replicas.resize_with(view.partitions.len(), || None);
+        }
+        let mut loaded = self.follow_restore_order(context);
+        for (id, placement) in view.placements() {
+            let holder = placement.holder(self.id);
+            if self.replicas[id.index()].as_ref().map(|replica| replica.since) != holder.map(|holder| holder.since) {
+                self.discard(id);
+                if holder.is_some_and(|holder| holder.since == view.born && placement.copies.contains(&holder)) {
+                    let partition = loaded.remove(&id).unwrap_or_else(|| Partition::new(id));
+                    self.replicas[id.index()] = Some(Replica::new(view.born, partition));
+                }
+            }
+            let Some(replica) = &mut self.replicas[id.index()] else { continue };
+            if replica.primary().is_none_or(|primary| primary.term != placement.term) {
+                replica.demote(&mut self.out);
+                if placement.primary() == self.id {
+                    replica.role = Role::Primary(Box::new(Primary::new(id, placement, &replica.log)));
+                }
+            }
+            if let Role::Primary(primary) = &mut replica.role {
+                primary.follow(&view, &mut replica.log, &mut replica.partition);
+                self.touched.push(id);
+            }
+        }
+        loaded.into_values().for_each(|partition| partition.release(&mut self.store.arena));
+        self.peers.retain(&self.primaries().flat_map(|(_, primary)| primary.followers()).collect());
+        self.follow_save_order(context);
+        std::mem::take(&mut self.held)
+            .into_iter()
+            .for_each(|(link, epoch, request)| self.request(link, epoch, request));
+        self.flush();
+    }
+
+    /// Acts on all that has arrived, and sends what comes of it.
+    fn flush(&mut self) {
+        self.touched.dedup();
+        for (at, id) in self.touched.iter().enumerate() {
+            if let Some(Some(next)) = self.touched.get(at + 1).and_then(|next| self.replicas.get(next.index())) {
+                next.warm(&self.store.arena);
+            }
+            if let Some(Some(replica)) = self.replicas.get_mut(id.index()) {
+                replica.pump(&mut self.store, &mut self.out);
+                self.out.urgent |= self.reported.is_outdated_by(&replica.partition);
+            }
+        }
+        self.touched.clear();
+        self.out.send_items(&self.view, &mut self.peers, self.base.limits.frame_bytes);
+        self.out.send_replies(&self.view, &self.replicas, &mut self.store);
+        self.fill_copies();
+        self.feed_save();
+        self.share.publish(&self.store.arena);
+        if std::mem::take(&mut self.out.urgent) {
+            self.report(true);
+        }
+    }
+
+    /// Scans snapshots for new copies, as far as their links have room.
+    fn fill_copies(&mut self) {
+        let limits = self.base.limits;
+        for id in std::mem::take(&mut self.out.filling) {
+            let Some(Some(Replica { role: Role::Primary(primary), log, partition, .. })) =
+                self.replicas.get_mut(id.index())
+            else {
+                continue;
+            };
+            while let Some(shard) = primary.filling() {
+                let peer = self.peers.get(shard);
+                if peer.is_some_and(|peer| {
+                    peer.is_broken() || peer.unanswered.iter().sum::<usize>() >= limits.window_bytes
+                }) {
+                    self.out.filling.insert(id);
+                    break;
+                }
+                partition.scan(Reader::Copy(shard), limits.frame_bytes, &mut self.store);
+                primary.stream(log, partition, &mut self.out);
+                self.out.send_items(&self.view, &mut self.peers, limits.frame_bytes);
+            }
+        }
+    }
+}

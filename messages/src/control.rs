@@ -1,0 +1,255 @@
+//! The control path: what nodes tell the scheduler, and what it answers.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{
+    Declaration, Epoch, Error, Holder, Member, PartitionId, Rank, Result, ShardId, Status, Step, TableDef, TableId,
+};
+
+/// The most that a worker may store in a checkpoint as its own `state`.
+pub const MAX_STATE_BYTES: usize = 1 << 20;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Upcall {
+    Register(Registration),
+    Heartbeat(Heartbeat),
+    /// Sent again on each new link until it is answered, so every ask is idempotent.
+    Ask {
+        id: u64,
+        ask: Ask,
+    },
+    /// The sender is done with the cluster. A worker that is not `finished` counts as lost.
+    Goodbye {
+        finished: bool,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Notice {
+    Welcome(Admission),
+    /// Answers a heartbeat, so that a node can tell a dead link from a quiet one.
+    Heard,
+    Answer {
+        id: u64,
+        result: Result<Answer>,
+    },
+    /// The node is no longer, or was never, part of the cluster.
+    Dismissed(Result<()>),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Admission {
+    pub rank: Rank,
+    pub member: Member,
+    /// The number of the next barrier.
+    pub barriers: u64,
+}
+
+/// What a node is for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Role {
+    #[default]
+    Server,
+    Worker,
+    /// Reads and manages, but has no rank and no clock.
+    Observer,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Role::Server => "server",
+            Role::Worker => "worker",
+            Role::Observer => "observer",
+        })
+    }
+}
+
+/// Who a node is, for as long as its process lives.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub id: String,
+    pub incarnation: Uuid,
+    pub role: Role,
+    pub host: String,
+    pub pid: u32,
+    pub version: String,
+    pub memory_limit_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Registration {
+    pub identity: Identity,
+    /// An observer that gives none may look at any job.
+    pub job: Option<String>,
+    /// The cluster that has already welcomed this incarnation.
+    pub cluster: Option<Uuid>,
+    pub claimed_rank: Option<Rank>,
+    pub shards: Vec<Endpoint>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub id: ShardId,
+    pub address: String,
+    /// Its thread has not answered its own agent for a heartbeat timeout.
+    pub stuck: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Heartbeat {
+    /// The newest membership generation that the node has registered in.
+    pub generation: u64,
+    /// How often its most troubled actor has been started.
+    pub attempt: u32,
+    /// It reports something that the scheduler is waiting for.
+    pub urgent: bool,
+    /// A worker's clock.
+    pub clock: Step,
+    pub shards: Vec<Endpoint>,
+    pub reports: Vec<ShardReport>,
+}
+
+/// The whole of a shard's news, repeated until it is no longer true, so that no report matters if it is lost.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct ShardReport {
+    pub shard: ShardId,
+    /// The view that it has acted on.
+    pub epoch: Epoch,
+    /// Which partitions it is about.
+    pub born: Epoch,
+    pub bytes: u64,
+    /// Rows in all its copies.
+    pub rows: u64,
+    /// Rows in the partitions that it is primary of.
+    pub table_rows: Vec<(TableId, u64)>,
+    pub skipped_rows: u64,
+    /// Bytes of snapshots sent to new copies.
+    pub moved_bytes: u64,
+    /// Whether any of its partitions has taken a step or a push since it was born.
+    pub trained: bool,
+    /// The ranks that its parked requests wait for, and the step that they have to finish.
+    pub waiting_for: Vec<(Rank, Step)>,
+    /// New copies that have their snapshot.
+    pub filled: Vec<(PartitionId, Holder)>,
+    /// Backups that it has waited a heartbeat timeout for.
+    pub unreachable: Vec<ShardId>,
+    /// The save order that it has cut a partition for.
+    pub saving: Option<Epoch>,
+    pub saved: Option<(Epoch, Result<SavedFile>)>,
+    pub loaded: Option<(Epoch, Result<()>)>,
+}
+
+/// A checkpoint file as the manifest lists it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FileEntry {
+    pub name: String,
+    pub bytes: u64,
+    pub index_offset: u64,
+    pub index_crc32: u32,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SavedFile {
+    pub file: FileEntry,
+    /// The lowest and highest step at which its partitions were cut.
+    pub steps: (Step, Step),
+    pub delta: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Ask {
+    Status,
+    Open(String),
+    Declare(Declaration),
+    /// The creator has written the table's first values.
+    Filled(TableId),
+    Drop(TableId),
+    /// Answered when every worker has asked with this `number`, and `purpose` has been carried out.
+    Barrier {
+        number: u64,
+        purpose: Purpose,
+        timeout: Option<Duration>,
+    },
+    /// With `wait`, there is no answer while the only pieces left are in other workers' hands.
+    Lease {
+        name: String,
+        count: u64,
+        done: Option<u64>,
+        wait: bool,
+    },
+    /// One caller's save or restore. The `ticket` tells a repeat from a new request.
+    Alone {
+        ticket: u64,
+        purpose: Purpose,
+    },
+    CheckpointEvery(Schedule),
+    ScaleOut {
+        to: u32,
+    },
+    RollBack,
+    ScaleIn(Vec<String>),
+    /// The asking server is about to be stopped, and hands over what it can.
+    Drain,
+    Evict(String),
+    Stop,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// A worker that brings an error makes the barrier fail for all.
+    Meet(Option<Error>),
+    Save {
+        url: String,
+        state: Option<String>,
+    },
+    Resume {
+        url: String,
+    },
+    Restore {
+        url: String,
+        force: bool,
+    },
+}
+
+/// When and where the scheduler takes checkpoints by itself.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Schedule {
+    pub url: String,
+    pub every: Option<Duration>,
+    pub keep: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Done,
+    Status(Box<Status>),
+    Table {
+        def: Arc<TableDef>,
+        /// The asker has to write the first values.
+        fill: bool,
+    },
+    Piece(u64),
+    /// Other workers hold the pieces that are left.
+    Busy,
+    /// The barrier is over, or the caller's own save or restore is, with this result.
+    Passed(Result<Option<CheckpointInfo>>),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct CheckpointInfo {
+    /// Of this very checkpoint, not of the directory that holds it.
+    pub url: String,
+    pub step: Step,
+    /// The size of its own files, without those of its bases.
+    pub bytes: u64,
+    pub states: BTreeMap<Rank, String>,
+}

@@ -1,0 +1,255 @@
+//! The data path: what workers and primaries ask of a shard, and what it answers.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Blob, Config, Epoch, Error, Member, PartitionId, Rank, Result, ShardId, Step, TableId};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Request {
+    Ping,
+    Write(Vec<(PartitionId, Write)>),
+    Read(Vec<Read>),
+    /// Always answered by one [`Reply::Matched`].
+    Replicate(Vec<Replicated>),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Reply {
+    Pong {
+        shard: ShardId,
+        /// The ranks that the asker's parked requests wait for.
+        waiting_for: Vec<Rank>,
+    },
+    Written(Vec<Written>),
+    Read(Vec<(ReadId, Result<Blob>)>),
+    Matched {
+        copies: Vec<Matched>,
+        /// Whether the backup's server is at its memory limit.
+        full: bool,
+    },
+    /// Some requests were dropped, because the placement had changed by this epoch.
+    Moved(Epoch),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Author {
+    pub rank: Rank,
+    pub member: Member,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Write {
+    pub author: Author,
+    /// Consecutive from 0 for each member and partition (ONCE).
+    pub sequence: u64,
+    /// The author has the answers to all lower numbers, so the partition may forget them.
+    pub settled: u64,
+    pub op: Op,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Op {
+    /// Changes rows. The blob holds sections.
+    Rows(Verb, Blob),
+    /// Finishes a step.
+    Tick {
+        /// A [`Pushed`] for each synchronous table that the step pushed to, in any partition.
+        pushed: Blob,
+        /// The checkpoint to cut once the step is applied.
+        cut: Option<Epoch>,
+    },
+    /// Moves a joiner's clock forward without taking part in the steps between.
+    Skip(Step),
+    /// Steps stop waiting for the author.
+    Leave,
+    /// Steps wait for the author again.
+    Join,
+    /// Takes the place of a write that its primary refused or its caller gave up on.
+    Refuse(Box<Error>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verb {
+    Push,
+    Assign,
+    Remove,
+    /// Writes weights, or whole rows with their optimizer state, at once even in a synchronous table.
+    /// A section's argument, if not 0, sets the table's update count.
+    Load,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Pushed {
+    pub table: u32,
+    pub lr: f32,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Written {
+    pub partition: PartitionId,
+    pub sequence: u64,
+    pub refusal: Option<Box<Error>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReadId {
+    pub chunk: u64,
+    pub piece: u32,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Read {
+    pub id: ReadId,
+    pub partition: PartitionId,
+    /// The steps that the partition must have applied before it answers (FRESH).
+    pub after: Step,
+    pub query: Query,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Query {
+    /// Sections of keys. The answer is their weights.
+    Rows(Blob),
+    /// Sections of keys. The answer is a byte a key.
+    Contains(Blob),
+    /// The answer is a `u64`.
+    Count(TableId),
+    /// The answer is a section of rows from index position `from` on, then, if there are more, a section whose one key
+    /// is the next position.
+    Scan { table: TableId, from: u64 },
+    /// The answer is two `u64`: this rank's clock, and the highest of any rank.
+    Clocks(Rank),
+}
+
+/// One step in a partition's history. Copies that apply the same entries hold the same bits (SAME).
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    /// The term of the primary that numbered it.
+    pub term: Epoch,
+    pub command: Command,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Command {
+    Write(Write),
+    Configure(Arc<Config>),
+    /// Starts a new generation of change stamps, where the snapshot for a new copy is taken.
+    Mark,
+}
+
+/// One item of the ordered stream from a primary to another copy.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Replicated {
+    pub partition: PartitionId,
+    pub term: Epoch,
+    /// Which of the receiver's copies this is for.
+    pub since: Epoch,
+    pub item: Item,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Item {
+    Entry {
+        number: u64,
+        entry: Entry,
+        committed: u64,
+    },
+    /// All copies have the entries up to this number.
+    Committed(u64),
+    /// Part of the snapshot taken at entry `mark`.
+    Snapshot {
+        mark: u64,
+        part: SnapshotPart,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum SnapshotPart {
+    /// A slice of the partition's records, which come first.
+    Records {
+        slice: Blob,
+        last: bool,
+    },
+    /// Sections of whole rows, each followed by its stamp.
+    Rows(Blob),
+    End,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Matched {
+    pub partition: PartitionId,
+    pub term: Epoch,
+    pub since: Epoch,
+    /// The copy has the primary's entries up to this number.
+    pub number: u64,
+    /// Whether it has all of its snapshot.
+    pub complete: bool,
+}
+
+impl Op {
+    pub fn blob(&self) -> Option<&Blob> {
+        match self {
+            Op::Rows(_, blob) | Op::Tick { pushed: blob, .. } => Some(blob),
+            _ => None,
+        }
+    }
+
+    fn blob_mut(&mut self) -> Option<&mut Blob> {
+        match self {
+            Op::Rows(_, blob) | Op::Tick { pushed: blob, .. } => Some(blob),
+            _ => None,
+        }
+    }
+}
+
+impl Item {
+    fn blob_mut(&mut self) -> Option<&mut Blob> {
+        match self {
+            Item::Entry { entry: Entry { command: Command::Write(write), .. }, .. } => write.op.blob_mut(),
+            Item::Snapshot { part: SnapshotPart::Records { slice: blob, .. } | SnapshotPart::Rows(blob), .. } => {
+                Some(blob)
+            }
+            _ => None,
+        }
+    }
+
+    /// About how many bytes it takes in a frame.
+    pub fn weight(&mut self) -> usize {
+        let config = match self {
+            Item::Entry { entry: Entry { command: Command::Configure(config), .. }, .. } => {
+                16 * config.seats.len() + 512 * config.tables.len()
+            }
+            _ => 0,
+        };
+        96 + config + self.blob_mut().map_or(0, |blob| blob.len())
+    }
+}
+
+impl Query {
+    pub fn blob(&self) -> Option<&Blob> {
+        match self {
+            Query::Rows(blob) | Query::Contains(blob) => Some(blob),
+            _ => None,
+        }
+    }
+}
+
+impl Request {
+    pub(crate) fn for_each_blob(&mut self, visit: &mut impl FnMut(&mut Blob)) {
+        match self {
+            Request::Ping => {}
+            Request::Write(writes) => writes.iter_mut().filter_map(|(_, write)| write.op.blob_mut()).for_each(visit),
+            Request::Replicate(items) => items.iter_mut().filter_map(|item| item.item.blob_mut()).for_each(visit),
+            Request::Read(reads) => {
+                for read in reads {
+                    if let Query::Rows(blob) | Query::Contains(blob) = &mut read.query {
+                        visit(blob);
+                    }
+                }
+            }
+        }
+    }
+}

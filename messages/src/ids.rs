@@ -1,0 +1,84 @@
+//! Ids, each of its own type, and the hashes that place keys.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident($inner:ty), $format:literal) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(pub $inner);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, $format, self.0)
+            }
+        }
+    };
+}
+
+id!(
+    /// Names one view for ever.
+    Epoch(u64), "{}"
+);
+id!(
+    /// A node's place among those of its role. A replacement inherits it.
+    Rank(u32), "{}"
+);
+id!(
+    /// One incarnation of a worker. Numbers only grow, so an ended one is refused for good.
+    Member(u64), "{}"
+);
+id!(
+    /// The unit of ordering, replication, moving and checkpointing.
+    PartitionId(u32), "{}"
+);
+id!(
+    /// One incarnation of a shard, drawn at random when it starts.
+    ShardId(u64), "{:016x}"
+);
+id!(
+    /// Never reused, so a table that is dropped and declared again is another table.
+    TableId(u32), "{}"
+);
+
+impl Epoch {
+    pub fn next(self) -> Epoch {
+        Epoch(self.0 + 1)
+    }
+}
+
+impl PartitionId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+
+    pub fn all(count: usize) -> impl Iterator<Item = PartitionId> {
+        (0..count as u32).map(PartitionId)
+    }
+}
+
+/// A number of finished training steps.
+pub type Step = u64;
+
+/// The SplitMix64 finalizer: a bijection in which every input bit moves every output bit.
+/// Checkpoints depend on it, so it can never change.
+#[inline(always)]
+pub fn mix(value: u64) -> u64 {
+    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ (value >> 31)
+}
+
+/// Hashes a name. Checkpoints depend on it, so it can never change.
+pub fn hash_name(name: &str) -> u64 {
+    name.bytes().fold(name.len() as u64, |hash, byte| mix(hash ^ u64::from(byte)))
+}
+
+/// Maps a hash evenly, and in order, onto `0..count`.
+#[inline(always)]
+pub fn scale_hash(hash: u64, count: usize) -> usize {
+    ((u128::from(hash) * count as u128) >> 64) as usize
+}

@@ -1,0 +1,109 @@
+//! Sections: the keys and values of one table, laid out raw. A blob holds any number of them, back to back.
+//!
+//! A section is four `u32` (table, key count, values per key, argument), the keys, the values, and padding to 8 bytes.
+
+use std::ops::Range;
+
+use crate::{Blob, Buffer, TableId};
+
+const HEADER_BYTES: usize = 16;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Section<'a> {
+    pub table: TableId,
+    /// Values per key. It is 0 where only keys travel.
+    pub width: usize,
+    /// In a push, the bits of the learning rate. In a pull, 1 if missing rows read as zeros.
+    pub argument: u32,
+    pub keys: &'a [u64],
+    pub values: &'a [f32],
+}
+
+impl Section<'_> {
+    pub fn size(count: usize, width: usize) -> usize {
+        HEADER_BYTES + count * 8 + (count * width * 4).next_multiple_of(8)
+    }
+
+    pub fn to_blob(&self) -> Blob {
+        let mut writer = SectionWriter::new(Section::size(self.keys.len(), self.width));
+        writer.add(self.table, self.argument, self.keys, self.width).copy_from_slice(self.values);
+        writer.finish()
+    }
+}
+
+/// The sections of `blob`, up to the first that is malformed.
+pub fn sections(blob: &Blob) -> Sections<'_> {
+    Sections { bytes: blob, last: 0..0 }
+}
+
+#[derive(Clone)]
+pub struct Sections<'a> {
+    bytes: &'a [u8],
+    last: Range<usize>,
+}
+
+impl Sections<'_> {
+    /// Where in the blob the section just returned lies.
+    pub fn last_range(&self) -> Range<usize> {
+        self.last.clone()
+    }
+
+    /// Whether the sections returned so far make up the whole blob.
+    pub fn is_exhausted(&self) -> bool {
+        self.last.end == self.bytes.len()
+    }
+}
+
+impl<'a> Iterator for Sections<'a> {
+    type Item = Section<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Section<'a>> {
+        let (header, rest) = self.bytes[self.last.end..].split_at_checked(HEADER_BYTES)?;
+        let [table, count, width, argument]: [u32; 4] = bytemuck::pod_read_unaligned(header);
+        let (count, width) = (count as usize, width as usize);
+        let (keys, rest) = rest.split_at_checked(count * 8)?;
+        let value_bytes = (count * width).checked_mul(4)?;
+        let values = &rest.get(..value_bytes.checked_next_multiple_of(8)?)?[..value_bytes];
+        self.last = self.last.end..self.last.end + Section::size(count, width);
+        let (keys, values) = (bytemuck::cast_slice(keys), bytemuck::cast_slice(values));
+        Some(Section { table: TableId(table), width, argument, keys, values })
+    }
+}
+
+/// Fills a buffer whose size is known beforehand.
+pub struct SectionWriter {
+    buffer: Buffer,
+    written: usize,
+}
+
+impl SectionWriter {
+    pub fn new(capacity_bytes: usize) -> Self {
+        SectionWriter { buffer: Buffer::new(capacity_bytes), written: 0 }
+    }
+
+    /// Adds a section, and returns its values for the caller to fill in.
+    #[inline]
+    pub fn add(&mut self, table: TableId, argument: u32, keys: &[u64], width: usize) -> &mut [f32] {
+        let start = self.written;
+        self.written += Section::size(keys.len(), width);
+        let (header, rest) = self.buffer[start..self.written].split_at_mut(HEADER_BYTES);
+        header.copy_from_slice(bytemuck::bytes_of(&[table.0, keys.len() as u32, width as u32, argument]));
+        let (key_bytes, rest) = rest.split_at_mut(keys.len() * 8);
+        key_bytes.copy_from_slice(bytemuck::cast_slice(keys));
+        let (values, padding) = bytemuck::cast_slice_mut::<u8, f32>(rest).split_at_mut(keys.len() * width);
+        if let Some(padding) = padding.first_mut() {
+            *padding = 0.0;
+        }
+        values
+    }
+
+    pub fn written(&self) -> usize {
+        self.written
+    }
+
+    pub fn finish(mut self) -> Blob {
+        self.buffer.truncate(self.written);
+        self.buffer.freeze()
+    }
+}

@@ -1,0 +1,217 @@
+//! What a table is: its declaration, and the layout that follows from it.
+//!
+//! Checkpoints and the scheduler's state store these types as JSON, so a field may be added, with a default, but
+//! never renamed.
+
+use std::fmt::Debug;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Optimizer, PartitionId, Result, Step, TableId, hash_name, mix, scale_hash};
+
+pub const MAX_NAME_BYTES: usize = 256;
+pub const MAX_DIM: usize = 65_536;
+pub const MAX_TABLES: usize = 4096;
+pub const MAX_TENSOR_LEN: u64 = 1 << 36;
+const MAX_TENSOR_AXES: usize = 32;
+const BLOCK_FLOATS: u64 = 4096;
+
+/// A row's value before its first write: a pure function of the table's seed, its name and the key.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Init {
+    #[default]
+    Zeros,
+    Constant(f32),
+    Uniform {
+        low: f32,
+        high: f32,
+    },
+    Normal {
+        mean: f32,
+        std: f32,
+    },
+}
+
+/// When a push takes effect, and what a pull waits for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Consistency {
+    /// Pushes apply on arrival, and pulls never wait.
+    #[default]
+    Async,
+    /// Pushes apply on arrival, and a pull waits until no worker is more than this many steps behind the caller.
+    Stale(u32),
+    /// A step's pushes apply together, in rank order, once every worker has finished the step.
+    Sync,
+}
+
+/// How a synchronous table combines the workers' gradients for a step.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reduce {
+    #[default]
+    Sum,
+    /// The sum, divided by the number of workers in the step.
+    Mean,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Shape {
+    Table {
+        dim: usize,
+    },
+    /// Stored as a table of blocks, keyed from 0. The last block is padded.
+    Tensor {
+        shape: Vec<usize>,
+    },
+}
+
+/// A table as a worker declares it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Declaration {
+    pub name: String,
+    pub shape: Shape,
+    pub optimizer: Optimizer,
+    pub init: Init,
+    pub seed: u64,
+    pub consistency: Consistency,
+    pub reduce: Reduce,
+    /// Whether its creator writes first values, which `init` alone cannot give back.
+    pub first_values: bool,
+}
+
+/// A table as the scheduler has recorded it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TableDef {
+    pub id: TableId,
+    /// Varies the order of the index from table to table. Copying rows in index order into an index of the same order
+    /// would pile them up in one place.
+    pub salt: u64,
+    pub declared: Declaration,
+}
+
+pub fn check_name(what: &str, name: &str) -> Result<()> {
+    match name.len() {
+        1..=MAX_NAME_BYTES => Ok(()),
+        len => Err(Error::Invalid(format!("a {what} must have 1 to {MAX_NAME_BYTES} bytes, but this one has {len}"))),
+    }
+}
+
+impl Declaration {
+    /// With the default for every setting.
+    pub fn new(name: &str, shape: Shape) -> Declaration {
+        Declaration {
+            name: name.into(),
+            shape,
+            optimizer: Optimizer::default(),
+            init: Init::default(),
+            seed: 0,
+            consistency: Consistency::default(),
+            reduce: Reduce::default(),
+            first_values: false,
+        }
+    }
+
+    pub fn kind(&self) -> &'static str {
+        if self.tensor_len().is_some() { "tensor" } else { "table" }
+    }
+
+    pub fn tensor_len(&self) -> Option<u64> {
+        match &self.shape {
+            Shape::Table { .. } => None,
+            Shape::Tensor { shape } => Some(shape.iter().fold(1, |len: u64, &axis| len.saturating_mul(axis as u64))),
+        }
+    }
+
+    /// The weights in a row, or in a tensor's block.
+    #[inline]
+    pub fn width(&self) -> usize {
+        if let Shape::Table { dim } = self.shape {
+            return dim;
+        }
+        match self.tensor_len().unwrap_or(0) {
+            len @ ..=BLOCK_FLOATS => len as usize,
+            len => len.div_ceil(len.div_ceil(BLOCK_FLOATS)).next_multiple_of(16) as usize,
+        }
+    }
+
+    /// The floats in a stored row: the weights, then the optimizer's state.
+    pub fn row_len(&self) -> usize {
+        self.width() + self.optimizer.state_len(self.width())
+    }
+
+    /// The function that gives a key's partition.
+    pub fn partitioner(&self, partitions: usize) -> impl Fn(u64) -> PartitionId + use<> {
+        // A tensor's blocks are dealt in turn. Starting by its name keeps many small tensors off one partition.
+        let first = self.tensor_len().map(|_| scale_hash(hash_name(&self.name), partitions) as u64);
+        move |key| match first {
+            None => PartitionId(scale_hash(mix(key), partitions) as u32),
+            Some(first) => PartitionId((key.wrapping_add(first) % partitions as u64) as u32),
+        }
+    }
+
+    /// How many steps a partition must have applied to answer a pull made at `clock`.
+    pub fn steps_needed(&self, clock: Step) -> Step {
+        match self.consistency {
+            Consistency::Async => 0,
+            Consistency::Stale(bound) => clock.saturating_sub(bound.into()),
+            Consistency::Sync => clock,
+        }
+    }
+
+    pub fn is_sync(&self) -> bool {
+        self.consistency == Consistency::Sync
+    }
+
+    pub fn check(&self) -> Result<()> {
+        check_name("table name", &self.name)?;
+        let problem = self.check_shape().and(self.check_init()).and(self.optimizer.check());
+        problem.map_err(|problem| Error::Invalid(format!("{} {:?}: {problem}", self.kind(), self.name)))
+    }
+
+    fn check_shape(&self) -> Result<(), String> {
+        match &self.shape {
+            Shape::Table { dim: 1..=MAX_DIM } => Ok(()),
+            Shape::Table { dim } => Err(format!("dim must be 1 to {MAX_DIM}, but is {dim}")),
+            Shape::Tensor { .. } if matches!(self.optimizer, Optimizer::RowwiseAdagrad(_)) => {
+                Err("RowwiseAdagrad needs a table's rows; use Adagrad on a tensor".into())
+            }
+            Shape::Tensor { shape } if shape.len() > MAX_TENSOR_AXES => {
+                Err(format!("a shape may have {MAX_TENSOR_AXES} axes, but this one has {}", shape.len()))
+            }
+            Shape::Tensor { shape } => match self.tensor_len() {
+                Some(1..=MAX_TENSOR_LEN) => Ok(()),
+                _ => Err(format!("a tensor must have 1 to {MAX_TENSOR_LEN} elements, but its shape is {shape:?}")),
+            },
+        }
+    }
+
+    fn check_init(&self) -> Result<(), String> {
+        let valid = match self.init {
+            Init::Zeros => true,
+            Init::Constant(value) => value.is_finite(),
+            Init::Uniform { low, high } => low <= high && (high - low).is_finite(),
+            Init::Normal { mean, std } => std >= 0.0 && (mean.abs() + 16.0 * std).is_finite(),
+        };
+        if valid { Ok(()) } else { Err(format!("{:?} does not give finite values", self.init)) }
+    }
+
+    /// The first setting in which `wanted` disagrees with this declaration. The learning rate is not one.
+    pub fn conflict(&self, wanted: &Declaration) -> Option<String> {
+        fn compare<T: PartialEq + Debug>(setting: &str, actual: T, wanted: T) -> Option<String> {
+            (actual != wanted).then(|| format!("its {setting} is {actual:?}, not {wanted:?}"))
+        }
+        let optimizer = wanted.optimizer.with_lr(self.optimizer.lr());
+        compare("shape", &self.shape, &wanted.shape)
+            .or_else(|| compare("optimizer", self.optimizer, optimizer))
+            .or_else(|| compare("init", self.init, wanted.init))
+            .or_else(|| compare("seed", self.seed, wanted.seed))
+            .or_else(|| compare("consistency", self.consistency, wanted.consistency))
+            .or_else(|| compare("reduce", self.reduce, wanted.reduce))
+    }
+}

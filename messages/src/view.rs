@@ -1,0 +1,207 @@
+//! The view: everything that the scheduler has decided, under one epoch.
+//!
+//! The scheduler's state stores these types as JSON, so a field may be added, with a default, but never renamed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Epoch, Error, Member, PartitionId, Rank, Result, ShardId, Step, TableDef, TableId, list};
+
+pub const MAX_PARTITIONS: usize = 16_384;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct View {
+    pub cluster: Uuid,
+    pub epoch: Epoch,
+    /// Opened by each scaling step and scheduler restart. Every node answers a new one by registering again.
+    pub generation: u64,
+    pub settings: Settings,
+    /// Whether all the servers and workers that the scheduler waited for have come.
+    pub formed: bool,
+    /// The epoch in which the partitions began, empty or from a checkpoint.
+    pub born: Epoch,
+    /// Sorted by id.
+    pub shards: Vec<ShardInfo>,
+    /// Empty until the first servers have all come.
+    pub partitions: Vec<Placement>,
+    pub config: Arc<Config>,
+    pub restore: Option<Arc<RestoreOrder>>,
+    /// The newest checkpoint that this cluster wrote or loaded.
+    pub newest_checkpoint: Option<String>,
+    pub ended: Option<Result<()>>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub workers: u32,
+    pub heartbeat_timeout: Duration,
+    pub step_timeout: Duration,
+}
+
+impl Settings {
+    pub fn heartbeat_interval(&self) -> Duration {
+        (self.heartbeat_timeout / 5).min(Duration::from_millis(300))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ShardInfo {
+    pub id: ShardId,
+    pub node: String,
+    pub address: String,
+    pub health: Health,
+    /// Its server is handing over.
+    pub draining: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Up,
+    /// Not answering. It may come back with its rows.
+    Silent,
+    /// Its rows are gone for good.
+    Gone,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    /// The epoch in which the present primary took over.
+    pub term: Epoch,
+    /// The complete copies, the primary first. Never empty.
+    pub copies: Vec<Holder>,
+    /// A copy that is being filled.
+    pub joining: Option<Holder>,
+}
+
+impl Placement {
+    pub fn primary(&self) -> ShardId {
+        self.copies[0].shard
+    }
+
+    pub fn holders(&self) -> impl Iterator<Item = Holder> {
+        self.copies.iter().copied().chain(self.joining)
+    }
+
+    pub fn holder(&self, shard: ShardId) -> Option<Holder> {
+        self.holders().find(|holder| holder.shard == shard)
+    }
+}
+
+/// One copy of a partition. A shard that loses a copy and is given one again has a new `since`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub shard: ShardId,
+    pub since: Epoch,
+}
+
+/// The part of the view that each partition takes into its own log, so that its copies agree on it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Config {
+    /// The epoch of its last change.
+    pub version: Epoch,
+    /// The ranks that a step waits for, in order.
+    pub seats: Vec<Seat>,
+    /// Sorted by id.
+    pub tables: Vec<Arc<TableDef>>,
+    pub save: Option<SaveOrder>,
+}
+
+impl Config {
+    #[inline]
+    pub fn position(&self, table: TableId) -> Option<usize> {
+        self.tables.binary_search_by_key(&table, |def| def.id).ok()
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Arc<TableDef>> {
+        self.tables.iter().find(|def| def.declared.name == name)
+    }
+
+    pub fn has_sync_tables(&self) -> bool {
+        self.tables.iter().any(|def| def.declared.is_sync())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub rank: Rank,
+    /// `None` while the rank's worker, or its replacement, is awaited.
+    pub member: Option<Member>,
+}
+
+/// Tells each primary to write its partitions to a checkpoint.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SaveOrder {
+    pub id: Epoch,
+    pub url: String,
+    pub name: String,
+    /// The order that this one may be a delta on.
+    pub base: Option<Epoch>,
+    /// Cut at the end of the first step that a worker marks with `id`, rather than at once. Every partition sees every
+    /// tick, so all choose the same step.
+    pub at_tick: bool,
+}
+
+/// Tells each shard to load its part of a checkpoint beside what it holds. Nothing is replaced until all have.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RestoreOrder {
+    /// Becomes the view's `born`.
+    pub id: Epoch,
+    pub url: String,
+    pub name: String,
+    pub step: Step,
+    pub partitions: Vec<Placement>,
+    /// The tables afterwards, sorted by id, each with the id that it has in the checkpoint.
+    pub tables: Vec<(Arc<TableDef>, Option<TableId>)>,
+}
+
+impl View {
+    pub fn shard(&self, id: ShardId) -> Option<&ShardInfo> {
+        self.shards.binary_search_by_key(&id, |shard| shard.id).ok().map(|index| &self.shards[index])
+    }
+
+    pub fn health(&self, id: ShardId) -> Health {
+        self.shard(id).map_or(Health::Gone, |shard| shard.health)
+    }
+
+    /// Names a shard in a message.
+    pub fn describe(&self, id: ShardId) -> String {
+        match self.shard(id) {
+            Some(shard) => format!("server {:?} at {}", shard.node, shard.address),
+            None => format!("shard {id}"),
+        }
+    }
+
+    pub fn placements(&self) -> impl Iterator<Item = (PartitionId, &Placement)> {
+        PartitionId::all(self.partitions.len()).zip(&self.partitions)
+    }
+
+    pub fn is_lost(&self, placement: &Placement) -> bool {
+        placement.copies.iter().all(|copy| self.health(copy.shard) == Health::Gone)
+    }
+
+    /// The error for a call that needs a lost partition.
+    pub fn loss(&self) -> Error {
+        let lost: Vec<_> = self.placements().filter(|(_, placement)| self.is_lost(placement)).collect();
+        let mut servers: Vec<_> = lost.iter().map(|(_, placement)| self.describe(placement.primary())).collect();
+        servers.sort();
+        servers.dedup();
+        let remedy = match &self.newest_checkpoint {
+            Some(checkpoint) => format!("`paramesh restore {checkpoint} --force` goes back to the newest checkpoint"),
+            None => "there is no checkpoint to go back to".into(),
+        };
+        let (count, partitions) = (lost.len(), list(lost.iter().map(|(id, _)| id)));
+        Error::DataLost(format!(
+            "every copy of {count} partitions ({partitions}) was lost with {}; {remedy}",
+            list(servers)
+        ))
+    }
+
+    /// Whether this view may replace `held` (EPOCH).
+    pub fn supersedes(&self, held: &View) -> bool {
+        self.epoch > held.epoch && (held.cluster.is_nil() || held.cluster == self.cluster)
+    }
+}

@@ -1,0 +1,145 @@
+//! The sparse workloads' tables, batches and steps, and the check of what they have done to the rows.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+use paramesh::{Adagrad, Consistency, Job, Pull, Push, Table};
+
+const BATCH: usize = 16_384;
+const BATCHES: usize = 64;
+const SAMPLE: usize = 256;
+pub const LR: f32 = 0.05;
+const EPS: f32 = 1e-10;
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub rows: usize,
+    pub dim: usize,
+    pub tables: usize,
+    pub zipf: bool,
+    pub sync: bool,
+}
+
+/// A bijection that scatters its input, so that row numbers give distinct random keys.
+pub fn scatter(number: u64) -> u64 {
+    let number = number.wrapping_add(1).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    let number = (number ^ number >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    number ^ number >> 32
+}
+
+pub fn random_gradient(len: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(1);
+    (0..len).map(|_| 2.0 * random.f32() - 1.0).collect()
+}
+
+fn first_value(key: u64, column: usize) -> f32 {
+    (key >> 48) as f32 / 65_536.0 - column as f32 / 64.0
+}
+
+pub struct Sparse {
+    job: Job,
+    shape: Shape,
+    pub tables: Vec<Table>,
+    /// The keys of each batch, for each table. Row `i` is in table `i % tables`.
+    pub batches: Vec<Vec<Vec<u64>>>,
+    gradient: Vec<f32>,
+    steps: usize,
+}
+
+impl Sparse {
+    /// Declares the tables, fills them, and draws the batches.
+    pub fn new(job: &Job, shape: Shape) -> Result<Sparse> {
+        let Shape { rows, dim, tables: count, .. } = shape;
+        let consistency = if shape.sync { Consistency::Sync } else { Consistency::Async };
+        let mut tables = Vec::new();
+        for number in 0..count {
+            let table = job
+                .table(&format!("table{number}"))
+                .dim(dim)
+                .optimizer(Adagrad::new(LR))
+                .consistency(consistency)
+                .wait()?;
+            let keys: Vec<_> = (number..rows).step_by(count).map(|row| scatter(row as u64)).collect();
+            for keys in keys.chunks(BATCH) {
+                let values: Vec<_> =
+                    keys.iter().flat_map(|&key| (0..dim).map(move |column| first_value(key, column))).collect();
+                table.assign(keys, &values).wait()?;
+                if shape.sync {
+                    job.step().wait()?;
+                }
+            }
+            tables.push(table);
+        }
+
+        let mut random = fastrand::Rng::with_seed(2);
+        let weights = (1..=if shape.zipf { rows } else { 0 }).map(|rank| (rank as f64).powf(-1.1));
+        let cumulative: Vec<_> =
+            weights.scan(0.0, |sum, weight| Some(*sum + weight).inspect(|&next| *sum = next)).collect();
+        let mut batch = || {
+            let (mut keys, mut drawn, mut count) = (vec![Vec::new(); tables.len()], HashSet::new(), 0);
+            while count < BATCH.min(rows) {
+                let row = match cumulative.last().map(|total| total * random.f64()) {
+                    Some(point) => cumulative.partition_point(|&sum| sum < point),
+                    None => random.usize(..rows),
+                };
+                if shape.zipf || drawn.insert(row) {
+                    keys[row % tables.len()].push(scatter(row as u64));
+                    count += 1;
+                }
+            }
+            keys
+        };
+        let batches = (0..BATCHES).map(|_| batch()).collect();
+        Ok(Sparse { job: job.clone(), shape, tables, batches, gradient: random_gradient(BATCH * dim), steps: 0 })
+    }
+
+    /// Each table's keys in a batch, with their gradients.
+    fn parts(&self, batch: usize) -> impl Iterator<Item = (&Table, &[u64], &[f32])> {
+        self.tables.iter().zip(&self.batches[batch % BATCHES]).scan(&self.gradient[..], |rest, (table, keys)| {
+            Some((table, &keys[..], rest.split_off(..keys.len() * self.shape.dim)?))
+        })
+    }
+
+    pub fn step(&mut self) -> Result<()> {
+        let pulls: Vec<_> = self.parts(self.steps).map(|(table, keys, _)| Pull::rows(table, keys)).collect();
+        std::hint::black_box(self.job.pull(&pulls).wait()?);
+        let pushes: Vec<_> =
+            self.parts(self.steps).map(|(table, keys, gradients)| Push::rows(table, keys, gradients)).collect();
+        self.job.push(&pushes).wait()?;
+        if self.shape.sync {
+            self.job.step().wait()?;
+        }
+        self.steps += 1;
+        Ok(())
+    }
+
+    /// Replays every push for a sample of the keys. The arithmetic is exactly rounded, so the bits must match.
+    pub fn verify(&self, job: &Job) -> Result<()> {
+        let dim = self.shape.dim;
+        for sample in 0..SAMPLE {
+            let (table, keys, _) =
+                self.parts(sample).nth(sample % self.tables.len()).expect("there are that many tables");
+            let Some(&key) = keys.get(sample * keys.len() / SAMPLE) else { continue };
+            let summed = |batch| {
+                let (_, keys, gradients) = self.parts(batch).nth(sample % self.tables.len())?;
+                let rows =
+                    (0..keys.len()).filter(|&at| keys[at] == key).map(|at| gradients[at * dim..][..dim].to_vec());
+                rows.reduce(|sum, row| sum.iter().zip(row).map(|(sum, value)| sum + value).collect())
+            };
+            let sent: Vec<_> = (0..BATCHES).map(summed).collect();
+            let replay = |column: usize| {
+                let gradients = (0..self.steps).filter_map(|step| Some(sent[step % BATCHES].as_ref()?[column]));
+                gradients.fold((first_value(key, column), 0.0), |(weight, squares): (f32, f32), gradient| {
+                    let squares = squares + gradient * gradient;
+                    (weight - LR * gradient / (squares.sqrt() + EPS), squares)
+                })
+            };
+            let pulled = job.table(table.name()).wait()?.pull(&[key]).wait()?;
+            ensure!(
+                pulled.iter().copied().eq((0..dim).map(|column| replay(column).0)),
+                "the row of key {key} is wrong"
+            );
+        }
+        Ok(())
+    }
+}

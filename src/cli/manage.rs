@@ -1,0 +1,245 @@
+//! The commands that look at or change a running cluster, and `export`.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::{Args, Subcommand};
+use humantime::parse_duration;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use paramesh::{Admin, Checkpoint, Role, Status, StoredCheckpoint};
+use serde_json::json;
+
+use super::print;
+
+/// How long a command waits for a scheduler that says nothing.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// The same for a long operation, during which the scheduler may restart.
+const LONG_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Args)]
+pub struct Target {
+    /// The scheduler's address
+    #[arg(long, env = "PARAMESH_SCHEDULER", value_name = "ADDR", default_value = "127.0.0.1:7400")]
+    scheduler: String,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show a cluster's state, nodes and tables, and who is waiting for whom
+    #[command(after_help = "Example:\n  paramesh status --scheduler 127.0.0.1:7400 --json")]
+    Status(Target),
+    /// Wait until the cluster is ready, nothing is moving and every partition has all its copies
+    #[command(after_help = "Example:\n  paramesh wait --timeout 60s")]
+    Wait {
+        #[command(flatten)]
+        target: Target,
+        /// Fail after this long
+        #[arg(long, value_name = "D", default_value = "300s", value_parser = parse_duration)]
+        timeout: Duration,
+    },
+    /// Announce more servers; it is rolled back if they do not all come
+    #[command(after_help = "Example:\n  paramesh scale-out --to 4 && paramesh wait")]
+    ScaleOut {
+        #[command(flatten)]
+        target: Target,
+        /// How many servers there will be in all
+        #[arg(long, value_name = "N")]
+        to: u32,
+    },
+    /// Make servers hand over their partitions and exit
+    #[command(after_help = "Example:\n  paramesh scale-in server-0 server-1 && paramesh wait")]
+    ScaleIn {
+        #[command(flatten)]
+        target: Target,
+        /// Their ids, as `status` shows them
+        #[arg(value_name = "NODE", required = true)]
+        nodes: Vec<String>,
+    },
+    /// Treat a server or a worker as lost
+    #[command(after_help = "Example:\n  paramesh evict worker-5f3a91c2")]
+    Evict {
+        #[command(flatten)]
+        target: Target,
+        /// Its id, as `status` shows it
+        node: String,
+    },
+    /// Take a checkpoint while training goes on
+    #[command(after_help = "Example:\n  paramesh save s3://models/ranker")]
+    Save {
+        #[command(flatten)]
+        target: Target,
+        /// A directory that all nodes share, or a URL
+        url: String,
+    },
+    /// Replace the model with a checkpoint; running workers are evicted
+    #[command(after_help = "Example:\n  paramesh restore checkpoints/ --force")]
+    Restore {
+        #[command(flatten)]
+        target: Target,
+        /// A checkpoint, or a directory of them, of which the newest is taken
+        url: String,
+        /// Do so even if the cluster holds rows
+        #[arg(long)]
+        force: bool,
+    },
+    /// End the job: the scheduler and the servers exit
+    #[command(after_help = "Example:\n  paramesh save checkpoints/ && paramesh stop")]
+    Stop(Target),
+}
+
+pub fn run(command: Command, json: bool) -> Result<()> {
+    let connect = |target: &Target| Admin::connect(&target.scheduler, PATIENCE);
+    // It still fails quickly if the scheduler is not there to begin with.
+    let connect_for_long = |target: &Target| {
+        connect(target)?.status().wait().and_then(|_| Admin::connect(&target.scheduler, LONG_PATIENCE))
+    };
+    let done = |text: String| if json { print(json!({ "message": text })) } else { print(text) };
+    match command {
+        Command::Status(target) => {
+            let status = connect(&target)?.status().wait()?;
+            if json { print(json!(status)) } else { print(render(&status)) }
+        }
+        Command::Wait { target, timeout } => {
+            let mut shown = Instant::now();
+            let progress = |status: &Status| {
+                if shown.elapsed() > Duration::from_secs(2) {
+                    eprintln!(
+                        "{}",
+                        [headline(status)].iter().chain(&status.waiting).cloned().collect::<Vec<_>>().join("; ")
+                    );
+                    shown = Instant::now();
+                }
+            };
+            let status = Admin::connect(&target.scheduler, timeout)?.settled(timeout, progress).wait()?;
+            if json { print(json!(status)) } else { print(headline(&status)) }
+        }
+        Command::ScaleOut { target, to } => {
+            connect(&target)?.scale_out(to).wait()?;
+            done(format!("scaling out to {to} servers; `paramesh wait` returns when that is done"))
+        }
+        Command::ScaleIn { target, nodes } => {
+            connect(&target)?.scale_in(&nodes).wait()?;
+            done(format!(
+                "draining {}; `paramesh wait` returns when that is done",
+                nodes.iter().map(|node| text(node)).collect::<Vec<_>>().join(", ")
+            ))
+        }
+        Command::Evict { target, node } => {
+            connect(&target)?.evict(&node).wait()?;
+            done(format!("evicted {}", text(&node)))
+        }
+        Command::Save { target, url } => {
+            show(&spinning("saving", || connect_for_long(&target)?.save(&url).wait())?, "saved", json)
+        }
+        Command::Restore { target, url, force } => {
+            show(&spinning("loading", || connect_for_long(&target)?.restore(&url, force).wait())?, "restored", json)
+        }
+        Command::Stop(target) => {
+            connect(&target)?.stop().wait()?;
+            done("stopped".into())
+        }
+    }
+}
+
+fn spinning<T>(what: &'static str, work: impl FnOnce() -> T) -> T {
+    let style = ProgressStyle::with_template("{spinner} {msg} {elapsed}").expect("the template is valid");
+    let spinner = ProgressBar::new_spinner().with_style(style).with_message(what).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    work()
+}
+
+fn show(Checkpoint { url, step, bytes, .. }: &Checkpoint, verb: &str, json: bool) -> Result<()> {
+    if json {
+        return print(json!({ "url": url, "step": step, "bytes": bytes }));
+    }
+    print(format!("{verb} {url} (step {step}, {})", ByteSize(*bytes)))
+}
+
+#[derive(Args)]
+#[command(after_help = "A table becomes NAME.keys (I64, sorted) and NAME.values, and a tensor NAME.\n\n\
+    Example:\n  paramesh export checkpoints/ model.safetensors")]
+pub struct ExportArgs {
+    /// A checkpoint, or a directory of them, of which the newest is taken
+    checkpoint: String,
+    /// The file to write
+    file: PathBuf,
+}
+
+pub fn export(args: ExportArgs, json: bool) -> Result<()> {
+    let stored = StoredCheckpoint::open(&args.checkpoint)?;
+    let bar = ProgressBar::new(1000).with_style(ProgressStyle::with_template("exporting {wide_bar} {percent}% {eta}")?);
+    let mut shown = 0;
+    stored.export(&args.file, |share| {
+        if std::mem::replace(&mut shown, (share * 1000.0) as u64) != shown {
+            bar.set_position(shown);
+        }
+    })?;
+    bar.finish_and_clear();
+    show(stored.info(), "exported", json)
+}
+
+/// A name as it can safely stand in a terminal.
+fn text(name: &str) -> String {
+    if name.chars().any(char::is_control) { format!("{name:?}") } else { name.into() }
+}
+
+fn headline(status: &Status) -> String {
+    let Status { state, step, partitions, replicas, moving, under_replicated, lost, .. } = status;
+    format!(
+        "{}: {state} at step {step}; {partitions} partitions x {replicas}: {moving} moving, {under_replicated} short of copies, {lost} lost",
+        text(&status.job)
+    )
+}
+
+fn render(status: &Status) -> String {
+    let mut lines = vec![headline(status)];
+    lines.extend(status.waiting.iter().map(|waiting| format!("waiting: {waiting}")));
+    lines.extend((status.moving > 0).then(|| format!("moved so far: {}", ByteSize(status.moved_bytes))));
+    lines.extend((status.skipped_rows > 0).then(|| format!("updates skipped as not finite: {}", status.skipped_rows)));
+    lines.extend((status.scheduler_attempt > 1).then(|| format!("scheduler attempt: {}", status.scheduler_attempt)));
+    lines.extend(status.checkpoint.iter().map(|url| format!("newest checkpoint: {}", text(url))));
+    lines.extend(status.checkpoint_error.iter().map(|error| format!("last checkpoint failed: {}", text(error))));
+    let nodes = status.nodes.iter().map(|node| {
+        let server = |cell: String| if node.role == Role::Server { cell } else { "-".into() };
+        vec![
+            text(&node.id),
+            format!("{} {}", node.role, node.rank),
+            node.standing.clone(),
+            node.attempt.to_string(),
+            text(&node.address),
+            node.pid.to_string(),
+            node.step.map_or("-".into(), |step| step.to_string()),
+            server(node.partitions.to_string()),
+            server(node.copies.to_string()),
+            server(node.rows.to_string()),
+            server(ByteSize(node.bytes).to_string()),
+        ]
+    });
+    let header = ["NODE", "ROLE", "STATE", "ATTEMPT", "ADDRESS", "PID", "STEP", "PRIMARY", "COPIES", "ROWS", "MEMORY"];
+    lines.extend(columns(&header, nodes));
+    let tables = status.tables.iter().map(|table| {
+        vec![
+            text(&table.name),
+            table.kind.clone(),
+            format!("{:?}", table.shape),
+            table.consistency.clone(),
+            table.rows.to_string(),
+        ]
+    });
+    lines.extend(columns(&["TABLE", "KIND", "SHAPE", "CONSISTENCY", "ROWS"], tables));
+    lines.join("\n")
+}
+
+/// A blank line and then aligned columns, or nothing if there are no rows.
+fn columns(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
+    let rows: Vec<Vec<String>> =
+        std::iter::once(header.iter().map(|&title| title.into()).collect()).chain(rows).collect();
+    let widths: Vec<_> =
+        (0..header.len()).map(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0)).collect();
+    let line = |row: &Vec<String>| {
+        row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")).collect::<String>().trim_end().into()
+    };
+    if rows.len() == 1 { Vec::new() } else { std::iter::once(String::new()).chain(rows.iter().map(line)).collect() }
+}

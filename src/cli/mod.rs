@@ -1,0 +1,93 @@
+//! The command line. Results go to stdout, and logs and progress to stderr.
+
+mod bench;
+mod manage;
+mod nodes;
+mod options;
+mod processes;
+mod run;
+mod signals;
+
+use std::ffi::OsString;
+use std::io::{IsTerminal, Write};
+
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+/// A parameter server whose servers can die, join and leave while it trains.
+#[derive(Parser)]
+#[command(name = "paramesh", version, after_help = "Example:\n  paramesh train data.csv --label clicked --holdout 0.2")]
+struct Cli {
+    /// Make stdout one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the scheduler of a cluster
+    Scheduler(nodes::SchedulerArgs),
+    /// Run a server
+    Server(nodes::ServerArgs),
+    /// Run a cluster as local processes, with a command as each worker
+    Run(run::RunArgs),
+    /// Write a checkpoint's weights as a safetensors file
+    Export(manage::ExportArgs),
+    /// Measure speed and memory on this machine
+    Bench(bench::BenchArgs),
+    #[command(flatten)]
+    Manage(manage::Command),
+}
+
+/// A mistake in the command line that only shows once it has been parsed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct WrongCall(pub String);
+
+/// Runs the command, and returns its exit code. `program` is how to start this same command again.
+pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) -> u8 {
+    let Cli { json, command } = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(error) => return report_usage(&error),
+    };
+    let level =
+        if matches!(command, Command::Scheduler(_) | Command::Server(_) | Command::Run(_)) { "info" } else { "warn" };
+    let filter =
+        EnvFilter::try_from_env("PARAMESH_LOG").unwrap_or_else(|_| EnvFilter::new(format!("warn,paramesh={level}")));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    let _ = logs.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).try_init();
+
+    let result = match command {
+        Command::Scheduler(args) => nodes::scheduler(args),
+        Command::Server(args) => nodes::server(args),
+        Command::Run(args) => run::run(args, program),
+        Command::Export(args) => manage::export(args, json),
+        Command::Bench(args) => bench::bench(args, program, json),
+        Command::Manage(command) => manage::run(command, json),
+    };
+    let Err(error) = result else { return 0 };
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+        return 0;
+    }
+    eprintln!("error: {}", format!("{error:#}").replace('\n', " "));
+    if error.is::<WrongCall>() || matches!(error.downcast_ref(), Some(paramesh::Error::Invalid(_))) { 2 } else { 1 }
+}
+
+fn report_usage(error: &clap::Error) -> u8 {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        let _ = error.print();
+    } else {
+        let text = error.to_string();
+        let lines = text.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+        eprintln!("{}", lines.map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" "));
+    }
+    error.exit_code() as u8
+}
+
+/// Writes a line of the result. Unlike `println!`, it does not panic when the reader has gone.
+fn print(line: impl std::fmt::Display) -> anyhow::Result<()> {
+    Ok(writeln!(std::io::stdout(), "{line}")?)
+}

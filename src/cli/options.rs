@@ -1,0 +1,111 @@
+//! The flags that several commands share.
+
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use clap::{Args, ValueEnum};
+use humantime::{format_duration, parse_duration};
+use paramesh::{OnWorkerLoss, Scheduler, SchedulerBuilder};
+
+/// What a cluster is like.
+#[derive(Args, Clone)]
+pub struct ClusterArgs {
+    /// How many servers to start with
+    #[arg(long, env = "PARAMESH_SERVERS", value_name = "N", default_value_t = 1)]
+    pub servers: u32,
+    /// How many workers to start with
+    #[arg(long, env = "PARAMESH_WORKERS", value_name = "M", default_value_t = 1)]
+    pub workers: u32,
+    /// Copies of each partition, the primary included
+    #[arg(long, env = "PARAMESH_REPLICAS", value_name = "R", default_value_t = 1)]
+    pub replicas: u32,
+    /// How many partitions the keys are spread over
+    #[arg(long, env = "PARAMESH_PARTITIONS", value_name = "P", default_value_t = 256)]
+    pub partitions: u32,
+    /// The job's name; a node that gives another is refused
+    #[arg(long, env = "PARAMESH_JOB", value_name = "NAME", default_value = "paramesh")]
+    pub job: String,
+    /// A node that is silent for this long is lost
+    #[arg(long, env = "PARAMESH_HEARTBEAT_TIMEOUT", value_name = "D", default_value = "3s", value_parser = parse_duration)]
+    pub heartbeat_timeout: Duration,
+    /// How long to wait for the first nodes, for announced servers, and for a lost worker's replacement
+    #[arg(long, env = "PARAMESH_FORMATION_TIMEOUT", value_name = "D", default_value = "300s", value_parser = parse_duration)]
+    pub formation_timeout: Duration,
+    /// How long a step waits for a worker that is alive but busy
+    #[arg(long, env = "PARAMESH_STEP_TIMEOUT", value_name = "D", default_value = "30m", value_parser = parse_duration)]
+    pub step_timeout: Duration,
+    /// What losing a worker does to the job
+    #[arg(long, env = "PARAMESH_ON_WORKER_LOSS", value_name = "POLICY", default_value = "wait")]
+    pub on_worker_loss: WorkerLoss,
+    /// A directory that all nodes share, or a URL such as s3://bucket/path, for timed checkpoints and --resume
+    #[arg(long, env = "PARAMESH_CHECKPOINT", value_name = "URL")]
+    pub checkpoint: Option<String>,
+    /// Take a checkpoint this often, while training goes on
+    #[arg(long, env = "PARAMESH_CHECKPOINT_EVERY", value_name = "D", requires = "checkpoint", value_parser = parse_duration)]
+    pub checkpoint_every: Option<Duration>,
+    /// Checkpoints to keep, besides those that they are deltas on
+    #[arg(long, env = "PARAMESH_CHECKPOINT_KEEP", value_name = "K", default_value_t = 3)]
+    pub checkpoint_keep: u32,
+    /// Start from the newest checkpoint, if there is one
+    #[arg(long, env = "PARAMESH_RESUME", value_parser = BoolishValueParser::new())]
+    pub resume: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum WorkerLoss {
+    /// Hold steps for a replacement of its rank, up to the formation timeout
+    Wait,
+    /// Go on without it
+    Continue,
+    /// End the job
+    Fail,
+}
+
+impl ClusterArgs {
+    pub fn builder(&self) -> SchedulerBuilder {
+        let mut builder = Scheduler::builder()
+            .job_name(&self.job)
+            .servers(self.servers)
+            .workers(self.workers)
+            .replicas(self.replicas)
+            .partitions(self.partitions)
+            .heartbeat_timeout(self.heartbeat_timeout)
+            .formation_timeout(self.formation_timeout)
+            .step_timeout(self.step_timeout)
+            .on_worker_loss(match self.on_worker_loss {
+                WorkerLoss::Wait => OnWorkerLoss::Wait,
+                WorkerLoss::Continue => OnWorkerLoss::Continue,
+                WorkerLoss::Fail => OnWorkerLoss::Fail,
+            })
+            .checkpoint_keep(self.checkpoint_keep)
+            .resume(self.resume);
+        if let Some(url) = &self.checkpoint {
+            builder = builder.checkpoint(url);
+        }
+        if let Some(every) = self.checkpoint_every {
+            builder = builder.checkpoint_every(every);
+        }
+        builder
+    }
+
+    /// The same settings, for a scheduler in another process.
+    pub fn to_flags(&self) -> Vec<String> {
+        let policy = self.on_worker_loss.to_possible_value().expect("no policy is hidden");
+        let flags = [
+            Some(format!("--servers={}", self.servers)),
+            Some(format!("--workers={}", self.workers)),
+            Some(format!("--replicas={}", self.replicas)),
+            Some(format!("--partitions={}", self.partitions)),
+            Some(format!("--job={}", self.job)),
+            Some(format!("--heartbeat-timeout={}", format_duration(self.heartbeat_timeout))),
+            Some(format!("--formation-timeout={}", format_duration(self.formation_timeout))),
+            Some(format!("--step-timeout={}", format_duration(self.step_timeout))),
+            Some(format!("--on-worker-loss={}", policy.get_name())),
+            self.checkpoint.as_ref().map(|url| format!("--checkpoint={url}")),
+            self.checkpoint_every.map(|every| format!("--checkpoint-every={}", format_duration(every))),
+            Some(format!("--checkpoint-keep={}", self.checkpoint_keep)),
+            self.resume.then(|| "--resume".into()),
+        ];
+        flags.into_iter().flatten().collect()
+    }
+}

@@ -1,0 +1,219 @@
+//! `paramesh run`: a cluster of local processes, supervised until its workers are done.
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use clap::Args;
+use futures_util::future::{Fuse, FusedFuture, FutureExt};
+use nix::sys::signal::Signal;
+use paramesh::{Admin, Status};
+
+use super::options::{ClusterArgs, WorkerLoss};
+use super::processes::{Launcher, Process};
+use super::signals::{Signals, Stop, block_on};
+
+/// A process that dies this many times running, each within `SHORT_LIFE` of its start, is not started again.
+const MAX_ATTEMPTS: u32 = 4;
+const SHORT_LIFE: Duration = Duration::from_secs(1);
+/// How long workers have to exit when told to, before they are killed.
+const GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Args)]
+#[command(
+    after_help = "Each worker gets PARAMESH_SCHEDULER, PARAMESH_RANK and PARAMESH_JOB. A server or scheduler that dies is started \
+    again, and so is a worker that a signal killed, under --on-worker-loss wait.\n\n\
+    Example:\n  paramesh run --servers 3 --workers 2 --replicas 2 -- python train.py"
+)]
+pub struct RunArgs {
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    /// Where the scheduler listens
+    #[arg(long, env = "PARAMESH_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:0")]
+    listen: String,
+    /// Shards for each server
+    #[arg(long, env = "PARAMESH_THREADS", value_name = "K", default_value_t = 1)]
+    threads: u32,
+    /// The memory limit of each server, such as 512MiB
+    #[arg(long, env = "PARAMESH_MEMORY_LIMIT", value_name = "SIZE")]
+    memory_limit: Option<ByteSize>,
+    /// What each worker runs
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Role {
+    Scheduler,
+    Server(String),
+    Worker(u32),
+}
+
+impl std::fmt::Display for Role {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Role::Scheduler => f.write_str("the scheduler"),
+            Role::Server(id) => f.write_str(id),
+            Role::Worker(rank) => write!(f, "worker {rank}"),
+        }
+    }
+}
+
+struct Running {
+    role: Role,
+    process: Process,
+    started: Instant,
+    attempt: u32,
+}
+
+struct Supervisor {
+    args: RunArgs,
+    launcher: Launcher,
+    running: Vec<Running>,
+    state: tempfile::TempDir,
+    servers_started: u32,
+    workers_succeeded: u32,
+}
+
+pub fn run(args: RunArgs, program: Vec<OsString>) -> Result<()> {
+    let launcher = Launcher { program, log: "warn" };
+    let state = tempfile::Builder::new()
+        .prefix("paramesh-")
+        .tempdir()
+        .context("cannot make a directory for the scheduler's state")?;
+    let mut supervisor =
+        Supervisor { args, launcher, running: Vec::new(), state, servers_started: 0, workers_succeeded: 0 };
+    block_on(async {
+        let mut signals = Signals::listen(false)?;
+        let result = tokio::select! {
+            result = supervisor.supervise() => result,
+            stop = signals.next() => Err(anyhow::anyhow!(if stop == Stop::Interrupt { "interrupted" } else { "terminated" })),
+        };
+        supervisor.stop_workers().await;
+        // All stand still before any is killed, so that none complains of losing another.
+        supervisor.running.iter_mut().for_each(|running| running.process.signal(Signal::SIGSTOP));
+        result
+    })
+}
+
+impl Supervisor {
+    fn start(&mut self, role: Role, attempt: u32) -> Result<()> {
+        let RunArgs { cluster, listen, threads, memory_limit, command } = &mut self.args;
+        let process = match &role {
+            Role::Scheduler => {
+                let own = [format!("--listen={listen}"), format!("--state={}", self.state.path().display())];
+                let process;
+                (process, *listen) = self.launcher.start("scheduler", &[cluster.to_flags(), own.into()].concat())?;
+                process
+            }
+            Role::Server(id) => {
+                let mut flags =
+                    vec![format!("--scheduler={listen}"), format!("--node-id={id}"), format!("--job={}", cluster.job)];
+                flags.push(format!("--threads={threads}"));
+                flags.extend(memory_limit.map(|limit| format!("--memory-limit={}", limit.as_u64())));
+                self.launcher.start("server", &flags)?.0
+            }
+            Role::Worker(rank) => {
+                let mut worker = Command::new(&command[0]);
+                worker.args(&command[1..]).env("PARAMESH_SCHEDULER", listen).env("PARAMESH_RANK", rank.to_string());
+                Process(
+                    worker
+                        .env("PARAMESH_JOB", &cluster.job)
+                        .spawn()
+                        .with_context(|| format!("cannot run {:?}", command[0]))?,
+                )
+            }
+        };
+        self.running.push(Running { role, process, started: Instant::now(), attempt });
+        Ok(())
+    }
+
+    fn has_workers(&self) -> bool {
+        self.running.iter().any(|running| matches!(running.role, Role::Worker(_)))
+    }
+
+    /// Starts servers until `wanted` are staying or on their way, as far as `status` knows.
+    fn top_up(&mut self, wanted: u32, status: &Status) -> Result<()> {
+        let is_coming = |running: &&Running| {
+            matches!(running.role, Role::Server(_))
+                && status.nodes.iter().all(|node| node.pid != running.process.0.id())
+        };
+        for _ in status.staying_servers() + self.running.iter().filter(is_coming).count()..wanted as usize {
+            self.servers_started += 1;
+            self.start(Role::Server(format!("server-{}", self.servers_started - 1)), 1)?;
+        }
+        Ok(())
+    }
+
+    async fn supervise(&mut self) -> Result<()> {
+        self.start(Role::Scheduler, 1)?;
+        tracing::info!("the scheduler is at {}", self.args.listen);
+        self.top_up(self.args.cluster.servers, &Status::default())?;
+        (0..self.args.cluster.workers).try_for_each(|rank| self.start(Role::Worker(rank), 1))?;
+
+        let admin = Admin::connect(&self.args.listen, self.args.cluster.formation_timeout)?;
+        let mut status = std::pin::pin!(Fuse::terminated());
+        let mut ticks = tokio::time::interval(Duration::from_millis(25));
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        while self.has_workers() {
+            if status.is_terminated() {
+                status.set(tokio::time::sleep(Duration::from_millis(250)).then(|()| admin.status()).fuse());
+            }
+            tokio::select! {
+                Ok(status) = &mut status => self.top_up(status.wanted_servers.unwrap_or(0), &status)?,
+                _ = ticks.tick() => self.reap()?,
+            }
+        }
+        ensure!(self.workers_succeeded > 0 || self.args.cluster.workers == 0, "no worker succeeded");
+        Ok(())
+    }
+
+    fn reap(&mut self) -> Result<()> {
+        for at in (0..self.running.len()).rev() {
+            if let Some(status) = self.running[at].process.0.try_wait()? {
+                let Running { role, started, attempt, .. } = self.running.remove(at);
+                if self.should_restart(&role, status)? {
+                    let attempt = if started.elapsed() < SHORT_LIFE { attempt + 1 } else { 1 };
+                    ensure!(attempt <= MAX_ATTEMPTS, "{role} died {MAX_ATTEMPTS} times running ({status})");
+                    tracing::warn!("{role} died ({status}); starting it again");
+                    self.start(role, attempt)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn should_restart(&mut self, role: &Role, status: ExitStatus) -> Result<bool> {
+        let (killed, policy) = (status.signal().is_some(), self.args.cluster.on_worker_loss);
+        match role {
+            Role::Worker(_) if status.success() => self.workers_succeeded += 1,
+            Role::Worker(_) if policy == WorkerLoss::Continue => {
+                tracing::warn!("{role} failed ({status}); going on without it")
+            }
+            Role::Worker(_) if killed && policy == WorkerLoss::Wait => return Ok(true),
+            Role::Scheduler if killed => return Ok(true),
+            // One that exits with 0 has handed over, or the job has ended.
+            Role::Server(_) => {
+                return Ok(!status.success() && self.running.iter().any(|running| running.role == Role::Scheduler));
+            }
+            Role::Scheduler if status.success() => bail!("the scheduler was stopped before the workers were done"),
+            _ => bail!("{role} failed ({status})"),
+        }
+        Ok(false)
+    }
+
+    async fn stop_workers(&mut self) {
+        let mut workers: Vec<_> =
+            self.running.extract_if(.., |running| matches!(running.role, Role::Worker(_))).collect();
+        workers.iter_mut().for_each(|worker| worker.process.signal(Signal::SIGTERM));
+        let start = Instant::now();
+        while start.elapsed() < GRACE
+            && workers.iter_mut().any(|worker| matches!(worker.process.0.try_wait(), Ok(None)))
+        {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}

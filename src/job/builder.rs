@@ -1,0 +1,138 @@
+//! Joining a cluster.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use paramesh_actors::agent::AgentSetup;
+use paramesh_actors::client::{Run, SharedView};
+use paramesh_actors::{Envelope, mailbox};
+use paramesh_messages::{Rank, Role, check_name};
+use tokio::time::timeout;
+
+use super::Job;
+use super::session::{Handle, Session, await_ready};
+use crate::line::{Host, Line, PATIENCE, agent_setup, spawn_actor};
+use crate::real::{Threads, resolve};
+use crate::{Call, DEFAULT_JOB, Error, Result, setters};
+
+/// How to join a cluster. See [`Job::builder`].
+#[derive(Debug, Clone)]
+pub struct JobBuilder {
+    scheduler: String,
+    rank: Option<u32>,
+    job: Option<String>,
+    node_id: Option<String>,
+    observer: bool,
+    wait_for_workers: bool,
+    timeout: Option<Duration>,
+}
+
+impl JobBuilder {
+    pub(super) fn new(scheduler: String) -> JobBuilder {
+        JobBuilder {
+            scheduler,
+            rank: None,
+            job: None,
+            node_id: None,
+            observer: false,
+            wait_for_workers: true,
+            timeout: None,
+        }
+    }
+
+    setters! {
+        /// The rank to take. Without one, the worker gets a lost worker's rank, or else the next.
+        rank(u32) => rank = Some(rank);
+        /// The job's name, which must be the scheduler's. Default `paramesh`; an observer that gives none sees any job.
+        job_name(impl Into<String>) => job = Some(job_name.into());
+        /// The name that `status` shows. A worker that restarts under its old id gets its rank back.
+        node_id(impl Into<String>) => node_id = Some(node_id.into());
+        /// Whether to join as an observer, which reads without waiting for any step and cannot write. Default false.
+        observer(bool) => observer = observer;
+        /// Whether a worker's `connect` waits until the job's first workers have all come. Default true.
+        wait_for_workers(bool) => wait_for_workers = wait_for_workers;
+        /// How long `connect` may take. Without it, the limits are 300 seconds to reach the scheduler, and the
+        /// scheduler's formation timeout.
+        timeout(Duration) => timeout = Some(timeout);
+    }
+
+    /// Joins. The scheduler and the servers need not be up yet.
+    pub fn connect(self) -> Call<'static, Job> {
+        Call::new(async {
+            resolve(&self.scheduler)?;
+            let joining = self.connect_on(&mut Threads::default());
+            joining.await
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn connect_on(self, host: &mut dyn Host) -> Call<'static, Job> {
+        let joining = self.start(host);
+        Call::new(async { joining?.await })
+    }
+
+    fn start(self, host: &mut dyn Host) -> Result<impl Future<Output = Result<Job>> + Send + use<>> {
+        let mut identity = host.identity(if self.observer { Role::Observer } else { Role::Worker });
+        identity.id = self.node_id.unwrap_or(identity.id);
+        let job = self.job.or_else(|| (!self.observer).then(|| DEFAULT_JOB.into()));
+        check_name("node id", &identity.id)?;
+        job.iter().try_for_each(|job| check_name("job name", job))?;
+
+        let ((agent, agent_mailbox), (client, client_mailbox)) = (mailbox(), mailbox());
+        let (line, view, limits) = (Line::new(agent, host.exit()), SharedView::default(), host.limits());
+        let (claimed_rank, patience) = (self.rank.map(Rank), self.timeout.unwrap_or_default().max(PATIENCE));
+        let setup = AgentSetup {
+            job,
+            claimed_rank,
+            patience,
+            client: Some(client.clone()),
+            ..agent_setup(&self.scheduler, identity)
+        };
+        let clock = setup.clock.clone();
+        // From here on, dropping the future ends the threads.
+        let mut unjoined = Unjoined(Some(line.clone()));
+        spawn_actor(host, "paramesh-client", client_mailbox, view.clone())?;
+        spawn_actor(host, "paramesh-agent", agent_mailbox, setup)?;
+
+        let (joined, mut is_joined) = tokio::sync::oneshot::channel::<()>();
+        if let Some(limit) = self.timeout {
+            let (line, scheduler) = (line.clone(), self.scheduler);
+            let watch = async move {
+                if timeout(limit, &mut is_joined).await.is_err() {
+                    let status = timeout(Duration::from_millis(250), line.status()).await.ok().and_then(Result::ok);
+                    let cause = status.map_or_else(|| "it does not answer".into(), |status| status.waiting.join("; "));
+                    if is_joined.try_recv() == Err(tokio::sync::oneshot::error::TryRecvError::Empty) {
+                        line.exit.finish(Err(Error::Timeout(format!(
+                            "waited {limit:?} for the scheduler at {scheduler}: {cause}"
+                        ))));
+                    }
+                }
+            };
+            client.do_send(Envelope(Run(Box::new(|_| Box::pin(watch)))));
+        }
+        Ok(async move {
+            let admission = await_ready(&line, &client, self.wait_for_workers && !self.observer).await?;
+            let session = Session::new(line, client, view, limits, clock, admission, self.observer);
+            if !self.observer {
+                session.align_clock(false).await?;
+            }
+            drop(joined);
+            unjoined.disarm();
+            Ok(Job { handle: Arc::new(Handle(Arc::new(session))), timeout: None })
+        })
+    }
+}
+
+struct Unjoined(Option<Line>);
+
+impl Unjoined {
+    fn disarm(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Unjoined {
+    fn drop(&mut self) {
+        self.0.take().inspect(|line| line.exit.finish(Ok(())));
+    }
+}

@@ -1,0 +1,151 @@
+//! The real world: threads, TCP and storage.
+
+mod address;
+mod state_dir;
+mod storage;
+mod tcp;
+
+use std::rc::Rc;
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::thread::JoinHandle;
+
+pub use address::{advertised, bind, resolve};
+use paramesh_actors::{Exit, Inbox, Limits, Link, Storage, World};
+use paramesh_messages::{Identity, Role};
+pub use state_dir::StateDir;
+pub use storage::{absolute_url, open_storage};
+pub use tcp::accept;
+use uuid::Uuid;
+
+use crate::line::{Host, Task};
+use crate::{Error, Result};
+
+struct RealWorld;
+
+impl World for RealWorld {
+    fn limits(&self) -> Limits {
+        Limits::default()
+    }
+
+    fn random(&self) -> u64 {
+        random()
+    }
+
+    fn dial(&self, address: &str, inbox: Inbox) -> Link {
+        tcp::dial(address, inbox)
+    }
+
+    fn storage(&self, url: &str) -> Result<Rc<dyn Storage>> {
+        open_storage(url)
+    }
+}
+
+pub fn random() -> u64 {
+    let (high, low) = Uuid::new_v4().as_u64_pair();
+    high ^ low
+}
+
+/// The threads of one node. Each has an actix system of its own, so it does not matter what thread starts them.
+#[derive(Default)]
+pub struct Threads {
+    exit: Exit,
+    handles: Mutex<Vec<JoinHandle<()>>>,
+    /// The process that they run in, unless they are to outlive this.
+    owner: Option<u32>,
+}
+
+impl Threads {
+    /// Dropping them ends the node, and waits until its ports are closed.
+    pub fn owned() -> Threads {
+        Threads { exit: Exit::default(), handles: Mutex::default(), owner: Some(std::process::id()) }
+    }
+
+    pub fn kill(&self) {
+        if self.owner == Some(std::process::id()) {
+            self.exit.finish(Ok(()));
+            self.handles
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .drain(..)
+                .for_each(|handle| drop(handle.join()));
+        }
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.kill();
+        if self.owner.is_some_and(|owner| owner != std::process::id()) {
+            // In a forked child they name threads that do not exist.
+            std::mem::forget(std::mem::take(&mut self.handles));
+        }
+    }
+}
+
+impl Host for Threads {
+    fn limits(&self) -> Limits {
+        RealWorld.limits()
+    }
+
+    fn identity(&mut self, role: Role) -> Identity {
+        let incarnation = Uuid::new_v4();
+        Identity {
+            id: format!("{role}-{:08x}", incarnation.as_fields().0),
+            incarnation,
+            role,
+            host: gethostname::gethostname().to_string_lossy().into(),
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            memory_limit_bytes: None,
+        }
+    }
+
+    fn exit(&self) -> Exit {
+        self.exit.clone()
+    }
+
+    fn spawn(&mut self, name: &str, task: Task) -> Result<()> {
+        let failed = |error| {
+            let error = Error::Failed(format!("cannot start the thread {name}: {error}"));
+            self.exit.finish(Err(error.clone()));
+            error
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
+        let exit = self.exit.clone();
+        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+            let system = actix_rt::System::with_tokio_rt(|| runtime);
+            // As a task, so that waking it is not mistaken for a reason to poll the sockets.
+            let _ = system.block_on(async { exit.race(actix_rt::spawn(task(Rc::new(RealWorld)))).await });
+            exit.finish(Err(Error::Failed("one of this node's threads has died".into())));
+        });
+        self.handles.get_mut().unwrap_or_else(PoisonError::into_inner).push(thread.map_err(failed)?);
+        Ok(())
+    }
+}
+
+/// Runs `future` on a runtime that the whole process shares, off every actor's thread. It is for storage and timers.
+pub async fn background<T: Send + 'static>(future: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    spawn_background(future).await.map_err(|error| Error::Failed(format!("a background task failed: {error}")))?
+}
+
+fn spawn_background<T: Send + 'static>(future: impl Future<Output = T> + Send + 'static) -> tokio::task::JoinHandle<T> {
+    type Runtimes = Mutex<Option<(u32, &'static tokio::runtime::Runtime)>>;
+    static RUNTIME: LazyLock<Runtimes> = LazyLock::new(Mutex::default);
+    let mut runtime = RUNTIME.lock().unwrap_or_else(PoisonError::into_inner);
+    // A forked child needs one of its own.
+    runtime.take_if(|(pid, _)| *pid != std::process::id());
+    let (_, runtime) = runtime.get_or_insert_with(|| {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        let runtime = builder.worker_threads(2).thread_name("paramesh-io").enable_all().build();
+        (std::process::id(), Box::leak(Box::new(runtime.expect("the system has no threads left"))))
+    });
+    runtime.spawn(future)
+}
+
+pub fn detach(future: impl Future<Output = ()> + Send + 'static) {
+    spawn_background(future);
+}
+
+pub async fn sleep(duration: std::time::Duration) {
+    let _ = spawn_background(async move { tokio::time::sleep(duration).await }).await;
+}

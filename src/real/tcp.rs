@@ -1,0 +1,226 @@
+//! Links over TCP. Each is one task on its actor's thread.
+
+use std::cell::Cell;
+use std::io::{self, ErrorKind, IoSlice};
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
+use paramesh_actors::{Closure, Envelope, Event, Inbox, Link, Outbox};
+use paramesh_messages::wire::{self, WireError};
+use paramesh_messages::{Blob, Buffer, Message};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+/// How long a stranger may take to greet.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a frame may take once it has begun, and a second more for each megabyte.
+const FRAME_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a closed link may take to send what it still has.
+const LINGER: Duration = Duration::from_secs(1);
+/// Small frames arrive in one read. Larger payloads go straight to their own buffers.
+const READ_AHEAD_BYTES: usize = 4096;
+/// The most slices that one write takes.
+const MAX_SLICES: usize = 1024;
+
+enum Failure {
+    /// The other end closed the link between frames.
+    Ended,
+    Io(io::Error),
+    Wire(WireError),
+    /// It stopped in the middle of something.
+    Cut(&'static str),
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Failure::Io(error)
+    }
+}
+
+impl From<WireError> for Failure {
+    fn from(error: WireError) -> Self {
+        Failure::Wire(error)
+    }
+}
+
+/// Delivers the messages of everyone who connects, for ever.
+pub async fn accept(listener: std::net::TcpListener, inbox: Inbox) {
+    let listener = TcpListener::from_std(listener).expect("the listener is non-blocking, and the runtime has I/O");
+    loop {
+        match listener.accept().await {
+            Ok((stream, peer)) => {
+                let (link, outbox) = Link::new(peer.to_string());
+                actix_rt::spawn(run(async { Ok(stream) }, true, link, outbox, inbox.clone()));
+            }
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+pub fn dial(address: &str, inbox: Inbox) -> Link {
+    let (link, outbox) = Link::new(address.into());
+    actix_rt::spawn(run(connect(address.to_owned()), false, link.clone(), outbox, inbox));
+    link
+}
+
+async fn connect(address: String) -> io::Result<TcpStream> {
+    let mut failure = io::Error::from(ErrorKind::NotFound);
+    let mut found: Vec<_> = tokio::net::lookup_host(address).await?.collect();
+    found.sort_by_key(SocketAddr::is_ipv6);
+    for address in found {
+        match TcpSocket::from_std_stream(super::address::socket(address)?.into()).connect(address).await {
+            // With nothing listening, the kernel may connect a socket to itself.
+            Ok(stream) if stream.local_addr()? == address => failure = ErrorKind::ConnectionRefused.into(),
+            Ok(stream) => return Ok(stream),
+            Err(error) if failure.kind() != ErrorKind::ConnectionRefused => failure = error,
+            Err(_) => {}
+        }
+    }
+    Err(failure)
+}
+
+async fn run(
+    stream: impl Future<Output = io::Result<TcpStream>>,
+    accepted: bool,
+    link: Link,
+    outbox: Outbox,
+    inbox: Inbox,
+) {
+    let talk = async {
+        let mut stream = stream.await?;
+        stream.set_nodelay(true)?;
+        // A peer whose machine vanished never closes its end.
+        socket2::SockRef::from(&stream).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(FRAME_TIMEOUT))?;
+        let (reader, writer) = stream.split();
+        let gate = Gate::default();
+        let reading = read(reader, accepted.then_some(&gate), &link, &inbox);
+        select(pin!(write(writer, outbox, &gate)), pin!(reading)).await.factor_first().0
+    };
+    let abandoned = async {
+        link.closing().await;
+        sleep(LINGER).await;
+    };
+    let failure = match select(pin!(talk), pin!(abandoned)).await {
+        Either::Left((Err(failure), _)) => failure,
+        _ => Failure::Ended,
+    };
+    let stranger = accepted && matches!(failure, Failure::Wire(_) | Failure::Cut(_));
+    let closure = match failure {
+        Failure::Ended => Closure::Broken("the connection was closed".into()),
+        Failure::Io(error) if error.kind() == ErrorKind::ConnectionRefused => Closure::Refused,
+        Failure::Io(error) => Closure::Broken(error.to_string()),
+        Failure::Wire(error @ (WireError::Foreign | WireError::Version(_))) => Closure::Incompatible(error.to_string()),
+        Failure::Wire(error) => Closure::Broken(error.to_string()),
+        Failure::Cut(reason) => Closure::Broken(reason.into()),
+    };
+    if stranger {
+        tracing::warn!("closed the connection from {}: {closure}", link.peer());
+    }
+    inbox.do_send(Envelope(Event::Closed(link, closure)));
+}
+
+/// Shut while the writer waits for the socket. The accepting end then reads no more requests, so answers cannot pile
+/// up (BOUND). The dialing end always reads, so the two cannot wait for each other.
+#[derive(Default)]
+struct Gate {
+    shut: Cell<bool>,
+    opened: Notify,
+}
+
+async fn write(mut writer: impl AsyncWrite + Unpin, mut outbox: Outbox, gate: &Gate) -> Result<(), Failure> {
+    writer.write_all(&wire::greeting()).await?;
+    let (mut messages, mut frames) = (Vec::new(), Vec::new());
+    loop {
+        outbox.recv_many(&mut messages, 64).await;
+        let closing = messages.iter().any(Option::is_none);
+        messages.drain(..).map_while(|message| message).for_each(|message| wire::write_frame(message, &mut frames));
+        gate.shut.set(true);
+        for frames in frames.chunks(MAX_SLICES) {
+            let mut slices: Vec<_> = frames.iter().map(|bytes| IoSlice::new(bytes)).collect();
+            let mut slices = &mut slices[..];
+            while !slices.is_empty() {
+                let written = writer.write_vectored(slices).await?;
+                IoSlice::advance_slices(&mut slices, written);
+            }
+        }
+        frames.clear();
+        gate.shut.set(false);
+        gate.opened.notify_one();
+        if closing {
+            // Closing with unread input would reset the connection, and could lose what was just sent.
+            writer.shutdown().await?;
+            return std::future::pending().await;
+        }
+    }
+}
+
+async fn read(reader: impl AsyncRead + Unpin, gate: Option<&Gate>, link: &Link, inbox: &Inbox) -> Result<(), Failure> {
+    let mut reader = BufReader::with_capacity(READ_AHEAD_BYTES, reader);
+    // A dialer's owner has deadlines of its own, which allow for a paused peer.
+    let patience = if gate.is_some() { GREETING_TIMEOUT } else { Duration::MAX };
+    timeout(patience, read_greeting(&mut reader)).await.map_err(|_| Failure::Cut("it did not greet"))??;
+    let mut header = Vec::new();
+    loop {
+        let mut prefix = [0; wire::PREFIX_BYTES];
+        if reader.read(&mut prefix[..1]).await? == 0 {
+            return Err(Failure::Ended);
+        }
+        let message = read_frame(&mut reader, prefix, &mut header).await?;
+        // Waiting for the actor keeps its mailbox short, and the frame in the cache.
+        if inbox.send(Envelope(Event::Message(link.clone(), message))).await.is_err() {
+            return Err(Failure::Cut("its message made the actor panic"));
+        }
+        while let Some(gate) = gate.filter(|gate| gate.shut.get()) {
+            gate.opened.notified().await;
+        }
+    }
+}
+
+async fn read_greeting(reader: &mut (impl AsyncRead + Unpin)) -> Result<(), Failure> {
+    let (mut greeting, mut received) = ([0; wire::ALIGNMENT], 0);
+    while received < greeting.len() {
+        match reader.read(&mut greeting[received..]).await? {
+            0 => return Err(Failure::Ended),
+            count => received += count,
+        }
+        wire::check_greeting(&greeting[..received])?;
+    }
+    Ok(())
+}
+
+async fn fill(reader: &mut (impl AsyncRead + Unpin), buffer: &mut [u8]) -> Result<(), Failure> {
+    match timeout(FRAME_TIMEOUT + Duration::from_micros(buffer.len() as u64), reader.read_exact(buffer)).await {
+        Ok(Ok(_)) => Ok(()),
+        Ok(Err(error)) if error.kind() != ErrorKind::UnexpectedEof => Err(error.into()),
+        _ => Err(Failure::Cut("it stopped in the middle of a frame")),
+    }
+}
+
+/// The first byte of `prefix` has been read.
+async fn read_frame(
+    reader: &mut (impl AsyncRead + Unpin),
+    mut prefix: [u8; wire::PREFIX_BYTES],
+    header: &mut Vec<u8>,
+) -> Result<Message, Failure> {
+    const KEPT_HEADER_BYTES: usize = 64 << 10;
+    fill(reader, &mut prefix[1..]).await?;
+    let (header_bytes, payload_bytes) = wire::read_prefix(prefix)?;
+    if header.len() < header_bytes || header.len() > KEPT_HEADER_BYTES {
+        *header = vec![0; header_bytes];
+    }
+    fill(reader, &mut header[..header_bytes]).await?;
+    let mut payload = Blob::default();
+    if payload_bytes > 0 {
+        let mut buffer = Buffer::new(payload_bytes);
+        fill(reader, &mut buffer).await?;
+        payload = buffer.freeze();
+    }
+    Ok(wire::read_frame(&header[..header_bytes], &payload)?)
+}

@@ -1,0 +1,1 @@
+//! The integration tests, in one binary because linking is slow.

@@ -7,6 +7,7 @@ mod options;
 mod processes;
 mod run;
 mod signals;
+mod trainer;
 
 use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
@@ -32,6 +33,10 @@ enum Command {
     Scheduler(nodes::SchedulerArgs),
     /// Run a server
     Server(nodes::ServerArgs),
+    /// Train a linear model or a factorization machine on libsvm, libffm, dummy, CSV or TSV files
+    Train(Box<trainer::TrainArgs>),
+    /// Print a trained model's probability or value for each row of a file
+    Predict(trainer::PredictArgs),
     /// Run a cluster as local processes, with a command as each worker
     Run(run::RunArgs),
     /// Write a checkpoint's weights as a safetensors file
@@ -63,6 +68,8 @@ pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) ->
     let result = match command {
         Command::Scheduler(args) => nodes::scheduler(args),
         Command::Server(args) => nodes::server(args),
+        Command::Train(args) => trainer::train(*args, json),
+        Command::Predict(args) => trainer::predict(args, json),
         Command::Run(args) => run::run(args, program),
         Command::Export(args) => manage::export(args, json),
         Command::Bench(args) => bench::bench(args, program, json),

@@ -1,0 +1,122 @@
+//! A batch of rows in the form that a step needs: each key once, and the rows as references to those keys.
+
+use std::hash::BuildHasher;
+
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+
+use super::input::Schema;
+use super::scaling::{Numeric, Scaling};
+use super::spill::StoredRow;
+
+/// The key of the constant term. It is an arbitrary number, since any round one is some file's feature index.
+pub const BIAS_KEY: u64 = 0x6269_6173_5f6b_6579;
+
+pub struct Batch {
+    /// The bias, then each feature's key in order of appearance.
+    pub keys: Vec<u64>,
+    entries: Vec<Entry>,
+    /// Each row's label code, and where its entries end.
+    rows: Vec<(f64, usize)>,
+}
+
+/// One feature of one row.
+#[derive(Clone, Copy)]
+pub struct Entry {
+    /// The feature's place in the batch's keys.
+    pub slot: u32,
+    pub value: f32,
+}
+
+impl Batch {
+    /// Each row's label code and features.
+    pub fn rows(&self) -> impl Iterator<Item = (f64, &[Entry])> {
+        let mut start = 0;
+        self.rows.iter().map(move |&(label, end)| (label, &self.entries[std::mem::replace(&mut start, end)..end]))
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+}
+
+/// Makes batches, scaling and bucketing values on the way.
+pub struct Batcher<'a> {
+    scaling: &'a Scaling,
+    numerics: HashMap<u64, &'a Numeric>,
+    scales_ones: bool,
+    /// The batch's features, before their keys are numbered.
+    features: Vec<(u64, f32)>,
+    /// An open-addressed index of the batch's keys: each cell holds a slot, or 0, which is the bias's, if it is free.
+    slots: Vec<u32>,
+}
+
+impl<'a> Batcher<'a> {
+    pub fn new(schema: &Schema, scaling: &'a Scaling) -> Self {
+        Self {
+            scaling,
+            numerics: scaling.features.iter().map(|numeric| (numeric.key, numeric)).collect(),
+            scales_ones: matches!(schema, Schema::Sparse) && !scaling.keeps_ones(),
+            features: Vec::new(),
+            slots: Vec::new(),
+        }
+    }
+
+    pub fn batch<'r>(&mut self, rows: impl Iterator<Item = StoredRow<'r>>) -> Batch {
+        // Shuffled rows are far apart in memory. Finding them all first lets their cache misses overlap.
+        let rows: Vec<StoredRow> = rows.collect();
+        self.features.clear();
+        let rows = rows.into_iter().map(|row| (row.label, self.add_row(row))).collect();
+        let (keys, entries) = self.number_keys();
+        Batch { keys, entries, rows }
+    }
+
+    /// Returns where the row's features end.
+    fn add_row(&mut self, row: StoredRow) -> usize {
+        if self.scales_ones {
+            row.ones().for_each(|key| self.add_scaled(key, 1.0));
+        } else {
+            self.features.extend(row.ones().map(|key| (key, 1.0)));
+        }
+        row.valued().for_each(|(key, value)| self.add_scaled(key, value));
+        self.features.len()
+    }
+
+    fn add_scaled(&mut self, key: u64, value: f32) {
+        let Some(&numeric) = self.numerics.get(&key) else {
+            return self.features.push((key, self.scaling.apply_default(value)));
+        };
+        self.features.push((key, numeric.apply(value)));
+        if let Some(bucket) = numeric.bucket(value) {
+            self.features.push((bucket, self.scaling.bucket_value));
+        }
+    }
+
+    /// This loop is most of a linear model's cost. Whether a key is new is a coin toss, so nothing branches on it.
+    fn number_keys(&mut self) -> (Vec<u64>, Vec<Entry>) {
+        let size = (2 * self.features.len()).next_power_of_two();
+        self.slots.clear();
+        self.slots.resize(size, 0);
+        let slots = &mut self.slots[..size];
+        let mut keys = vec![BIAS_KEY; self.features.len() + 1];
+        let mut count = 1;
+        let entries = self.features.iter().map(|&(key, value)| {
+            let mut cell = FixedState::default().hash_one(key) as usize & (size - 1);
+            // A free cell's slot is 0, so with the key there too one test finds either, and rarely fails.
+            keys[0] = key;
+            while keys[slots[cell] as usize] != key {
+                cell = (cell + 1) & (size - 1);
+            }
+            let is_new = slots[cell] == 0;
+            let slot = slots[cell] | (count * u32::from(is_new));
+            slots[cell] = slot;
+            keys[count as usize] = key;
+            count += u32::from(is_new);
+            Entry { slot, value }
+        });
+        let entries = entries.collect();
+        keys[0] = BIAS_KEY;
+        keys.truncate(count as usize);
+        (keys, entries)
+    }
+}

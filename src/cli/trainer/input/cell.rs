@@ -1,0 +1,107 @@
+//! What one piece of text in a data file means: a number, a missing value or a name.
+
+use std::borrow::Cow;
+
+use icu_normalizer::ComposingNormalizerBorrowed;
+use serde::{Deserialize, Serialize};
+
+/// The spellings of "no value" in a numeric column.
+const MISSING: [&str; 9] = ["", "?", "-", "na", "n/a", "nan", "null", "none", "\\n"];
+
+/// The decimal mark of a table whose numbers may also have thousands separators.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decimal {
+    /// 1,234.5
+    Point,
+    /// 1.234,5
+    Comma,
+}
+
+/// A table's cell without its padding, and with one spelling for characters that Unicode can write in several ways.
+pub fn clean(cell: &[u8]) -> Cow<'_, [u8]> {
+    // A quote that follows a space is not CSV's own quoting, so it is still here.
+    let cell = match (cell.first(), cell.trim_ascii()) {
+        (Some(b' '), [b'"', inner @ .., b'"']) => inner.trim_ascii(),
+        (_, trimmed) => trimmed,
+    };
+    if !cell.is_ascii()
+        && let Ok(text) = str::from_utf8(cell)
+    {
+        return ComposingNormalizerBorrowed::new_nfkc().normalize(text).trim().as_bytes().to_vec().into();
+    }
+    cell.into()
+}
+
+pub fn is_missing(cell: &[u8]) -> bool {
+    MISSING.iter().any(|word| cell.eq_ignore_ascii_case(word.as_bytes()))
+}
+
+/// A whole number written with digits alone.
+#[inline]
+pub fn index(text: &[u8]) -> Option<u64> {
+    leading_index(text).filter(|(_, rest)| rest.is_empty()).map(|(index, _)| index)
+}
+
+/// The whole number that `text` starts with, and what follows it.
+#[inline]
+pub fn leading_index(text: &[u8]) -> Option<(u64, &[u8])> {
+    /// So many digits cannot overflow.
+    const SAFE_DIGITS: usize = 19;
+    let (mut sum, mut rest) = (0u64, text);
+    while let [digit @ b'0'..=b'9', after @ ..] = rest {
+        (sum, rest) = (sum.wrapping_mul(10).wrapping_add((digit & 15).into()), after);
+    }
+    match text.len() - rest.len() {
+        0 => None,
+        1..=SAFE_DIGITS => Some((sum, rest)),
+        digits => Some((long_index(&text[..digits])?, rest)),
+    }
+}
+
+#[cold]
+fn long_index(digits: &[u8]) -> Option<u64> {
+    str::from_utf8(digits).ok()?.parse().ok()
+}
+
+/// A number that is finite as an `f32`.
+#[inline]
+pub fn number(text: &[u8], decimal: Option<Decimal>) -> Option<f64> {
+    // Most numbers in training data are small integers, which need none of the general parser's work.
+    index(text).map(|whole| whole as f64).or_else(|| any_number(text, decimal))
+}
+
+fn any_number(text: &[u8], decimal: Option<Decimal>) -> Option<f64> {
+    let text = str::from_utf8(text).ok()?;
+    let value: f64 = match decimal {
+        None => text.parse(),
+        Some(Decimal::Point) => without_thousands(text, ',')?.parse(),
+        Some(Decimal::Comma) => without_thousands(text, '.')?.replace(',', ".").parse(),
+    }
+    .ok()?;
+    (value as f32).is_finite().then_some(value)
+}
+
+/// Drops thousands separators, each of which must have exactly three digits after it.
+fn without_thousands(text: &str, separator: char) -> Option<String> {
+    let groups = || text.split([separator, ' ', '\'']);
+    let regular = groups().skip(1).all(|group| group.bytes().take_while(u8::is_ascii_digit).count() == 3);
+    regular.then(|| groups().collect())
+}
+
+/// Whether `text` is a number under some choice of `--decimal`.
+pub fn resembles_number(text: &[u8]) -> bool {
+    [Decimal::Point, Decimal::Comma].into_iter().any(|decimal| number(text, Some(decimal)).is_some())
+}
+
+/// The form in which column names are compared: letter case, and spaces or hyphens for underscores, do not matter.
+pub fn fold_name(name: &str) -> String {
+    name.trim().to_lowercase().replace([' ', '-'], "_")
+}
+
+/// Text from a file, made short and safe for a one-line message.
+pub fn quoted(text: &[u8]) -> String {
+    const SHOWN: usize = 40;
+    let more = if text.len() > SHOWN { "..." } else { "" };
+    format!("{:?}{more}", String::from_utf8_lossy(&text[..text.len().min(SHOWN)]))
+}

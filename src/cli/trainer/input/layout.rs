@@ -1,0 +1,143 @@
+//! Works out how one CSV or TSV file is laid out: its separator, its width, its header and where its rows start.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+
+use super::cell::{fold_name, is_missing, resembles_number};
+use super::lines::Sample;
+use super::records::Records;
+
+/// How many lines are counted to choose the separator.
+const SEPARATOR_LINES: usize = 200;
+
+pub struct Layout {
+    pub file: String,
+    pub separator: u8,
+    /// Cells in a row, less an empty one after a trailing separator.
+    pub width: usize,
+    /// Cells in a row, that one included.
+    pub found_width: usize,
+    pub header: Option<Vec<String>>,
+    /// Lines up to this one hold titles and the header.
+    pub preamble_lines: u64,
+    /// The lines above the table that are passed over.
+    pub titles: Vec<u64>,
+    /// The first rows of data.
+    pub rows: Vec<Record>,
+}
+
+pub struct Record {
+    pub line: u64,
+    pub cells: Vec<Vec<u8>>,
+}
+
+impl Layout {
+    /// `tabs` and `header` are the user's word on the file. A header would hold `known_names`, which are folded.
+    pub fn detect(sample: &Sample, tabs: bool, header: Option<bool>, known_names: &BTreeSet<String>) -> Result<Self> {
+        let separator = if tabs { b'\t' } else { separator(sample) };
+        let mut rows = records(sample, separator, usual_width(sample, separator).0)?;
+        let (mut width, _) = most_common(rows.iter().map(|row| row.cells.len()));
+
+        if rows.is_empty() {
+            bail!("{} has no rows", sample.name);
+        }
+        let mut start = rows.iter().position(|row| !is_title(row, width)).unwrap_or(0);
+        let has_header = header.unwrap_or_else(|| is_header(&rows[start], &rows[start + 1..], known_names));
+        if !has_header {
+            // With no header to mark where the table starts, only a lone cell is surely not one of its rows.
+            start = rows[..start].iter().take_while(|row| row.filled().count() == 1 && row.cells.len() < width).count();
+        }
+        let titles = rows.drain(..start).map(|title| title.line).collect();
+        let preamble_lines = rows[0].line - u64::from(!has_header);
+
+        if has_header {
+            width = rows[0].cells.len();
+        }
+        let found_width = width;
+        if width > 1 && rows.iter().all(|row| row.cells.get(width - 1).is_none_or(Vec::is_empty)) {
+            width -= 1;
+        }
+        let name = |cell: &Vec<u8>| String::from_utf8_lossy(cell).into_owned();
+        let header = has_header.then(|| rows.remove(0).cells[..width].iter().map(name).collect());
+        Ok(Self { file: sample.name.clone(), separator, width, found_width, header, preamble_lines, titles, rows })
+    }
+
+    /// The sample's values in one column, each with its line. Rows of a wrong width are left for reading to report.
+    pub fn cells(&self, position: usize) -> impl Iterator<Item = (u64, &[u8])> {
+        let rows = self.rows.iter().filter(|row| (self.width..=self.found_width).contains(&row.cells.len()));
+        rows.map(move |row| (row.line, &row.cells[position][..])).filter(|(_, cell)| !is_missing(cell))
+    }
+}
+
+impl Record {
+    fn filled(&self) -> impl Iterator<Item = &Vec<u8>> {
+        self.cells.iter().filter(|cell| !cell.is_empty())
+    }
+}
+
+/// The separator that gives the most lines one width. A comma loses a tie, since decimal commas are as regular.
+fn separator(sample: &Sample) -> u8 {
+    let score = |&separator: &u8| match usual_width(sample, separator) {
+        (0 | 1, _) => (0, separator == b','),
+        (_, lines) => (lines, separator != b'|' && separator != b','),
+    };
+    [b'|', b',', b';', b'\t'].into_iter().max_by_key(score).unwrap_or(b',')
+}
+
+/// The most common number of cells on a line, and how many lines have it.
+fn usual_width(sample: &Sample, separator: u8) -> (usize, usize) {
+    most_common(sample.content().take(SEPARATOR_LINES).map(|line| {
+        let unquoted = line.split(|&byte| byte == b'"').step_by(2).flatten();
+        unquoted.filter(|&&byte| byte == separator).count() + 1
+    }))
+}
+
+/// The most common value, the greatest of equals, and its count.
+fn most_common(values: impl Iterator<Item = usize>) -> (usize, usize) {
+    let mut counts = BTreeMap::new();
+    values.for_each(|value| *counts.entry(value).or_insert(0) += 1);
+    counts.into_iter().max_by_key(|&(_, count)| count).unwrap_or_default()
+}
+
+fn records(sample: &Sample, separator: u8, width: usize) -> Result<Vec<Record>> {
+    let mut records = Records::new(sample.lines(), separator);
+    let mut rows = Vec::new();
+    loop {
+        match records.advance(width) {
+            Ok(true) => {
+                let cells = (0..records.cell_count()).map(|position| records.cell(position).into_owned()).collect();
+                rows.push(Record { line: records.line(), cells });
+            }
+            Err(error) if rows.len() < 2 => return Err(error),
+            // The sample may end inside a quoted cell. If the file does too, reading it will say so.
+            Ok(false) | Err(_) => return Ok(rows),
+        }
+    }
+}
+
+/// A title, or a note such as `Exported,2024-01-31`: text that fills one or two cells of a wider table.
+fn is_title(row: &Record, width: usize) -> bool {
+    let filled = row.filled().count();
+    let starts_with_text = row.cells.first().is_some_and(|cell| !cell.is_empty() && !resembles_number(cell));
+    starts_with_text && filled <= 2 && filled < width && (row.cells.len() < width || 2 * filled < width)
+}
+
+/// A header holds a name that we know, or has text above a column of numbers. In a table of text alone, it is a row
+/// that shares no value with those below it.
+fn is_header(first: &Record, rest: &[Record], known_names: &BTreeSet<String>) -> bool {
+    let is_text = |cell: &[u8]| !is_missing(cell) && !resembles_number(cell);
+    let below = |position: usize| rest.iter().filter_map(move |row| row.cells.get(position));
+    let texts = || first.cells.iter().enumerate().filter(|(_, cell)| is_text(cell));
+    let recurs = |position: usize, cell: &Vec<u8>| below(position).filter(|&other| other == cell).count() > 1;
+
+    let names_a_column = texts().any(|(position, cell)| {
+        known_names.contains(&fold_name(&String::from_utf8_lossy(cell))) && !recurs(position, cell)
+    });
+    let heads_numbers = texts().any(|(position, _)| {
+        let numbers = below(position).filter(|cell| resembles_number(cell)).count();
+        numbers > 9 * below(position).filter(|cell| is_text(cell)).count()
+    });
+    let all_text = texts().count() == first.filled().count();
+    names_a_column || heads_numbers || (all_text && !texts().any(|(position, cell)| below(position).any(|c| c == cell)))
+}

@@ -14,6 +14,7 @@ use paramesh_messages::{
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
+use crate::client::Meter;
 use crate::link::OwnedLink;
 use crate::probe::{Branch, reached};
 use crate::supervision::{Base, actor};
@@ -46,6 +47,7 @@ pub struct NodeAgent {
     /// Whether the server was told to stop, as opposed to scaled in.
     stopping: bool,
     draining_since: Option<Duration>,
+    meter: Meter,
 }
 
 #[derive(Clone)]
@@ -113,6 +115,7 @@ impl Part for NodeAgent {
             goodbye: None,
             stopping: false,
             draining_since: None,
+            meter: Meter::default(),
             base,
         }
     }
@@ -122,6 +125,7 @@ impl Part for NodeAgent {
     }
 
     fn begin(&mut self, _: &mut Context<Self>) {
+        self.base.setup.client.as_ref().inspect(|client| client.do_send(Envelope(self.meter.clone())));
         self.dial();
     }
 
@@ -217,6 +221,7 @@ impl NodeAgent {
             attempt: reports.clone().map(|last| last.attempt).fold(self.base.attempt, u32::max),
             urgent,
             clock: self.base.setup.clock.load(Ordering::Relaxed),
+            traffic: self.meter.totals(),
             shards: self.endpoints(),
             reports: reports.map(|last| last.report.clone()).collect(),
         }));
@@ -309,6 +314,8 @@ impl NodeAgent {
 
     fn on_goodbye(&mut self, Goodbye { finished }: Goodbye, _: &mut Context<Self>) {
         self.goodbye.get_or_insert((finished, self.base.now));
+        // Its last requests count too.
+        self.beat(false);
         self.send_intentions();
     }
 

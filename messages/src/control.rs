@@ -10,6 +10,7 @@ use uuid::Uuid;
 
 use crate::{
     Declaration, Epoch, Error, Holder, Member, PartitionId, Rank, Result, ShardId, Status, Step, TableDef, TableId,
+    Traffic,
 };
 
 /// The most that a worker may store in a checkpoint as its own `state`.
@@ -114,6 +115,8 @@ pub struct Heartbeat {
     pub urgent: bool,
     /// A worker's clock.
     pub clock: Step,
+    /// A worker's pulls and pushes.
+    pub traffic: [Traffic; 2],
     pub shards: Vec<Endpoint>,
     pub reports: Vec<ShardReport>,
 }
@@ -134,6 +137,8 @@ pub struct ShardReport {
     pub skipped_rows: u64,
     /// Bytes of snapshots sent to new copies.
     pub moved_bytes: u64,
+    /// Entries that it has numbered as primary, and not yet applied.
+    pub unapplied: u64,
     /// Whether any of its partitions has taken a step or a push since it was born.
     pub trained: bool,
     /// The ranks that its parked requests wait for, and the step that they have to finish.

@@ -1,6 +1,7 @@
 //! What `status` shows. These types are public, and their JSON is `paramesh status --json`.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +40,15 @@ pub struct Status {
     pub checkpoint_error: Option<String>,
     /// How often the scheduler's most troubled actor has been started, from 1.
     pub scheduler_attempt: u32,
+    /// Checkpoints that were completed, and that failed, since the scheduler started.
+    pub checkpoints_saved: u64,
+    pub checkpoints_failed: u64,
+    /// Processes that have taken the id or the rank of an earlier one, since the scheduler started.
+    pub restarts: u64,
+    pub pulls: Traffic,
+    pub pushes: Traffic,
+    /// Where the partitions are. Those that are placed alike make one group.
+    pub placement: Vec<PartitionGroup>,
     pub tables: Vec<TableStatus>,
     pub nodes: Vec<NodeStatus>,
 }
@@ -117,4 +127,50 @@ pub struct NodeStatus {
     /// Rows in all its copies.
     pub rows: u64,
     pub bytes: u64,
+    /// Log entries of its partitions that are not yet applied, because some backup has yet to confirm them.
+    pub replication_lag: u64,
+}
+
+/// Partitions that have their copies on the same servers.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PartitionGroup {
+    pub partitions: u32,
+    /// The servers that have a working copy, the primary's first.
+    pub copies: Vec<String>,
+    /// The server on which a new copy is being filled.
+    pub joining: Option<String>,
+}
+
+/// Running totals of the workers' answered requests. A request is the part of a call that goes to one shard in one frame.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Distinct keys of each call, or blocks of a tensor.
+    pub rows: u64,
+    /// The sum of the requests' latencies.
+    pub seconds: f64,
+    /// How many requests took up to each of [`Traffic::BOUNDS`] and longer than the one before, and then how many took
+    /// longer than all.
+    pub requests: Vec<u64>,
+}
+
+impl Traffic {
+    /// In seconds.
+    pub const BOUNDS: &[f64] = &[1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0];
+
+    #[doc(hidden)]
+    pub fn record(&mut self, rows: u64, latency: Duration) {
+        let seconds = latency.as_secs_f64();
+        self.requests.resize(Traffic::BOUNDS.len() + 1, 0);
+        self.requests[Traffic::BOUNDS.partition_point(|&bound| bound < seconds)] += 1;
+        (self.rows, self.seconds) = (self.rows + rows, self.seconds + seconds);
+    }
+
+    #[doc(hidden)]
+    pub fn add(&mut self, other: &Traffic) {
+        self.requests.resize(Traffic::BOUNDS.len() + 1, 0);
+        self.requests.iter_mut().zip(&other.requests).for_each(|(sum, count)| *sum += count);
+        (self.rows, self.seconds) = (self.rows + other.rows, self.seconds + other.seconds);
+    }
 }

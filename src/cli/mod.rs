@@ -1,6 +1,8 @@
 //! The command line. Results go to stdout, and logs and progress to stderr.
 
 mod bench;
+mod http;
+mod logs;
 mod manage;
 mod nodes;
 mod options;
@@ -10,11 +12,10 @@ mod signals;
 mod trainer;
 
 use std::ffi::OsString;
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
 
 /// A parameter server whose servers can die, join and leave while it trains.
 #[derive(Parser)]
@@ -23,6 +24,9 @@ struct Cli {
     /// Make stdout one JSON object
     #[arg(long, global = true)]
     json: bool,
+    /// How to write the logs on stderr; PARAMESH_LOG chooses their level
+    #[arg(long, global = true, env = "PARAMESH_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    log_format: logs::Format,
     #[command(subcommand)]
     command: Command,
 }
@@ -54,16 +58,13 @@ pub(crate) struct WrongCall(pub String);
 
 /// Runs the command, and returns its exit code. `program` is how to start this same command again.
 pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) -> u8 {
-    let Cli { json, command } = match Cli::try_parse_from(args) {
+    let Cli { json, log_format, command } = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
         Err(error) => return report_usage(&error),
     };
     let level =
         if matches!(command, Command::Scheduler(_) | Command::Server(_) | Command::Run(_)) { "info" } else { "warn" };
-    let filter =
-        EnvFilter::try_from_env("PARAMESH_LOG").unwrap_or_else(|_| EnvFilter::new(format!("warn,paramesh={level}")));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
-    let _ = logs.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).try_init();
+    logs::start(log_format, level);
 
     let result = match command {
         Command::Scheduler(args) => nodes::scheduler(args),
@@ -79,7 +80,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) ->
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
         return 0;
     }
-    eprintln!("error: {}", format!("{error:#}").replace('\n', " "));
+    logs::report(&error);
     if error.is::<WrongCall>() || matches!(error.downcast_ref(), Some(paramesh::Error::Invalid(_))) { 2 } else { 1 }
 }
 

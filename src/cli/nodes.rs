@@ -11,6 +11,7 @@ use humantime::parse_duration;
 use paramesh::{Admin, Controller, ServerConfig};
 use serde_json::json;
 
+use super::http;
 use super::options::ClusterArgs;
 use super::print;
 use super::signals::{Signals, Stop, block_on};
@@ -21,6 +22,10 @@ pub struct SchedulerArgs {
     /// Where nodes reach it; port 0 takes a free one
     #[arg(long, env = "PARAMESH_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:7400")]
     listen: String,
+    /// Where the dashboard, metrics, probes and management routes are served, or `off`
+    /// [default: 127.0.0.1:7401, or a free port if --listen takes one]
+    #[arg(long, env = "PARAMESH_HTTP", value_name = "ADDR")]
+    http: Option<String>,
     #[command(flatten)]
     cluster: ClusterArgs,
     /// A directory for its state, so that it can be restarted while training goes on
@@ -36,12 +41,14 @@ pub struct SchedulerArgs {
 pub fn scheduler(args: SchedulerArgs) -> Result<()> {
     block_on(async {
         let mut signals = Signals::listen(args.supervised)?;
+        let default_http = if args.listen.ends_with(":0") { "127.0.0.1:0" } else { "127.0.0.1:7401" };
         let mut builder = args.cluster.builder().listen(args.listen).exit_when_done(args.exit_when_done);
         if let Some(state) = &args.state {
             builder = builder.state(state);
         }
         let scheduler = builder.start()?;
-        print(json!({ "listen": scheduler.address(), "http": null, "node_id": "scheduler" }))?;
+        let http = http::start(args.http.as_deref().unwrap_or(default_http), &scheduler)?;
+        print(json!({ "listen": scheduler.address(), "http": http, "node_id": "scheduler" }))?;
         let stop = tokio::select! {
             result = scheduler.finished() => return Ok(result?),
             stop = signals.next() => stop,

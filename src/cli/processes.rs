@@ -30,6 +30,13 @@ impl Drop for Process {
     }
 }
 
+/// The line that a node prints once it listens.
+#[derive(serde::Deserialize)]
+pub struct Bound {
+    pub listen: String,
+    pub http: Option<String>,
+}
+
 /// Starts nodes with this same program.
 pub struct Launcher {
     pub program: Vec<OsString>,
@@ -40,6 +47,11 @@ pub struct Launcher {
 impl Launcher {
     /// Returns once the node listens, with its address. It exits if this process dies.
     pub fn start(&self, role: &str, flags: &[String]) -> Result<(Process, String)> {
+        self.start_listening(role, flags).map(|(process, bound)| (process, bound.listen))
+    }
+
+    /// The same, with all that the node says of its addresses.
+    pub fn start_listening(&self, role: &str, flags: &[String]) -> Result<(Process, Bound)> {
         let mut command = Command::new(&self.program[0]);
         command.args(&self.program[1..]).args([role, "--supervised"]).args(flags);
         // Its flags are all here. What the environment says is meant for this process, or for the workers.
@@ -47,17 +59,15 @@ impl Launcher {
             std::env::vars_os().map(|(key, _)| key).filter(|key| key.to_string_lossy().starts_with("PARAMESH_"));
         inherited.for_each(|key| _ = command.env_remove(key));
         command.env("PARAMESH_LOG", std::env::var_os("PARAMESH_LOG").unwrap_or_else(|| self.log.into()));
+        command.env("PARAMESH_LOG_FORMAT", if super::logs::is_json() { "json" } else { "text" });
         // In a group of its own, Ctrl-C does not reach it before the workers have stopped.
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn();
         let mut process = Process(child.with_context(|| format!("cannot start a {role}"))?);
 
         let mut line = String::new();
         BufReader::new(process.0.stdout.take().context("its output is not piped")?).read_line(&mut line)?;
-        match serde_json::from_str::<serde_json::Value>(&line)
-            .ok()
-            .and_then(|bound| bound["listen"].as_str().map(String::from))
-        {
-            Some(address) => Ok((process, address)),
+        match serde_json::from_str(&line).ok() {
+            Some(bound) => Ok((process, bound)),
             None if process.0.wait()?.code() == Some(2) => bail!(WrongCall(format!("the {role} refused its settings"))),
             None => bail!("the {role} did not start"),
         }

@@ -34,6 +34,9 @@ pub struct RunArgs {
     /// Where the scheduler listens
     #[arg(long, env = "PARAMESH_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:0")]
     listen: String,
+    /// Where the dashboard and the metrics are served, or `off`
+    #[arg(long, env = "PARAMESH_HTTP", value_name = "ADDR", default_value = "127.0.0.1:0")]
+    http: String,
     /// Shards for each server
     #[arg(long, env = "PARAMESH_THREADS", value_name = "K", default_value_t = 1)]
     threads: u32,
@@ -101,12 +104,14 @@ pub fn run(args: RunArgs, program: Vec<OsString>) -> Result<()> {
 
 impl Supervisor {
     fn start(&mut self, role: Role, attempt: u32) -> Result<()> {
-        let RunArgs { cluster, listen, threads, memory_limit, command } = &mut self.args;
+        let RunArgs { cluster, listen, http, threads, memory_limit, command } = &mut self.args;
         let process = match &role {
             Role::Scheduler => {
-                let own = [format!("--listen={listen}"), format!("--state={}", self.state.path().display())];
-                let process;
-                (process, *listen) = self.launcher.start("scheduler", &[cluster.to_flags(), own.into()].concat())?;
+                let state = format!("--state={}", self.state.path().display());
+                let own = vec![format!("--listen={listen}"), format!("--http={http}"), state];
+                let (process, bound) =
+                    self.launcher.start_listening("scheduler", &[cluster.to_flags(), own].concat())?;
+                (*listen, *http) = (bound.listen, bound.http.unwrap_or_else(|| super::http::OFF.into()));
                 process
             }
             Role::Server(id) => {
@@ -150,7 +155,7 @@ impl Supervisor {
 
     async fn supervise(&mut self) -> Result<()> {
         self.start(Role::Scheduler, 1)?;
-        tracing::info!("the scheduler is at {}", self.args.listen);
+        tracing::info!("the scheduler is at {}, and its dashboard is {}", self.args.listen, self.args.http);
         self.top_up(self.args.cluster.servers, &Status::default())?;
         (0..self.args.cluster.workers).try_for_each(|rank| self.start(Role::Worker(rank), 1))?;
 

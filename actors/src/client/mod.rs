@@ -2,6 +2,7 @@
 
 mod call;
 mod deadlines;
+mod meter;
 mod plan;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -12,6 +13,8 @@ use std::time::Duration;
 use actix::{AsyncContext, Context, WrapFuture};
 pub use call::{Call, Chunk, Progress, Work};
 use futures_util::future::LocalBoxFuture;
+pub(crate) use meter::Meter;
+use meter::Timing;
 use paramesh_messages::{
     Admission, Author, Error, Message, Op, PartitionId, Read, ReadId, Reply, Request, ShardId, View, Write, Written,
 };
@@ -34,6 +37,7 @@ pub struct WorkerClient {
     flights: BTreeMap<u64, Flight>,
     next_flight: u64,
     awaiting: Vec<AwaitReady>,
+    meter: Meter,
 }
 
 /// The client's newest view, for callers to group their pieces by.
@@ -66,6 +70,7 @@ struct Flight {
     changes_rows: bool,
     started: Duration,
     timeout: Duration,
+    timing: Option<Timing>,
 }
 
 /// Answered when the node is admitted and the partitions are placed and, if `formed`, every node has come.
@@ -84,6 +89,7 @@ actor!(WorkerClient {
     AwaitReady => on_await_ready,
     Chunk => on_chunk,
     Run => on_run,
+    Meter => on_meter,
 });
 
 impl Part for WorkerClient {
@@ -105,6 +111,7 @@ impl Part for WorkerClient {
             flights: BTreeMap::new(),
             next_flight: 0,
             awaiting: Vec::new(),
+            meter: Meter::default(),
             base,
         }
     }
@@ -189,8 +196,17 @@ impl WorkerClient {
         let (number, unanswered, started) = (self.next_flight, partitions.len(), self.base.now);
         self.next_flight += 1;
         let timeout = timeout.unwrap_or(self.view.settings.step_timeout);
-        let mut flight =
-            Flight { call, _permit: permit, partitions, reads: Vec::new(), unanswered, changes_rows, started, timeout };
+        let mut flight = Flight {
+            call,
+            _permit: permit,
+            partitions,
+            reads: Vec::new(),
+            unanswered,
+            changes_rows,
+            started,
+            timeout,
+            timing: Timing::start(&work),
+        };
         match work {
             Work::Write(ops) => {
                 let mut frames = Frames::new();
@@ -286,6 +302,9 @@ impl WorkerClient {
         let (partition, open) = flight.partitions.get_mut(piece).filter(|(_, open)| *open)?;
         *open = false;
         flight.unanswered -= 1;
+        if let Some(timing) = flight.timing.take_if(|_| flight.unanswered == 0) {
+            self.meter.record(timing);
+        }
         answer(&*flight.call, *partition);
         if flight.unanswered == 0 {
             self.flights.remove(&number);
@@ -327,6 +346,10 @@ impl WorkerClient {
             let ready = self.awaiting.extract_if(.., |awaiting| self.view.formed || !awaiting.formed);
             ready.for_each(|awaiting| _ = awaiting.reply.send(admission));
         }
+    }
+
+    fn on_meter(&mut self, meter: Meter, _: &mut Context<Self>) {
+        self.meter = meter;
     }
 
     fn on_run(&mut self, Run(task): Run, context: &mut Context<Self>) {

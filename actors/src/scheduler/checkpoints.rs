@@ -113,6 +113,7 @@ impl Cluster {
                         tracing::info!("saved {} at step {}", info.url, info.step);
                         (self.state.view.newest_checkpoint, self.state.chain) = (Some(info.url.clone()), Some(chain));
                         self.checkpoints.error = None;
+                        self.tally.checkpoints_saved += 1;
                         // The savers know their states.
                         info.states.clear();
                     }
@@ -120,6 +121,7 @@ impl Cluster {
                         reached(Branch::CheckpointFailed);
                         tracing::error!("a checkpoint failed: {error}");
                         self.checkpoints.error = Some(error.to_string());
+                        self.tally.checkpoints_failed += 1;
                     }
                     _ => {}
                 }

@@ -14,6 +14,7 @@ use super::asks::Pending;
 use super::checkpoints::Checkpoints;
 use super::operations::Operation;
 use super::placement::Target;
+use super::status::Tally;
 use super::{Options, State};
 use crate::Link;
 use crate::manager::{Node, Standing};
@@ -38,6 +39,7 @@ pub struct Cluster {
     /// Whether a node was lost, and has not been made up for.
     pub wounded: bool,
     pub checkpoints: Checkpoints,
+    pub tally: Tally,
     random: u64,
     pub effects: Vec<Effect>,
 }
@@ -89,6 +91,7 @@ impl Cluster {
             vacancies: BTreeMap::new(),
             announced_at: Duration::ZERO,
             wounded: false,
+            tally: Tally::default(),
             random: random[0],
             effects: Vec::new(),
         })
@@ -129,12 +132,18 @@ impl Cluster {
 
     pub fn change(&mut self, node: Node) {
         let old = self.state.roster.get(node.id()).cloned();
+        let succeeds = self.state.roster.nodes().any(|other| {
+            other.id() == node.id() || (other.identity.role, other.rank) == (node.identity.role, node.rank)
+        });
         if !self.state.roster.put(node.clone()) {
             return;
         }
         let known = old.as_ref().is_some_and(|old| old.member == node.member);
-        if !known || !node.standing.is_present() {
-            self.heard.remove(node.id());
+        self.tally.restarts += u64::from(succeeds && !known);
+        if (!known || !node.standing.is_present())
+            && let Some((last, _)) = self.heard.remove(node.id())
+        {
+            self.tally.keep(&last);
         }
         self.wounded |= !matches!(node.standing, Standing::Alive | Standing::Finished);
         match node.identity.role {

@@ -3,12 +3,29 @@
 use std::collections::BTreeMap;
 
 use paramesh_messages::{
-    ClusterState, Consistency, Health, NodeStatus, Placement, Role, Shape, Status, TableDef, TableStatus, list,
+    ClusterState, Consistency, Health, Heartbeat, NodeStatus, PartitionGroup, Placement, Role, Shape, Status, TableDef,
+    TableStatus, Traffic, list,
 };
 
 use super::cluster::Cluster;
 use super::state::Scaling;
 use crate::manager::{Node, Standing};
+
+/// What has happened since the scheduler started.
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub checkpoints_saved: u64,
+    pub checkpoints_failed: u64,
+    pub restarts: u64,
+    /// The pulls and pushes of the workers that are gone.
+    traffic: [Traffic; 2],
+}
+
+impl Tally {
+    pub fn keep(&mut self, last: &Heartbeat) {
+        self.traffic.iter_mut().zip(&last.traffic).for_each(|(sum, traffic)| sum.add(traffic));
+    }
+}
 
 impl Cluster {
     fn working_copies(&self, placement: &Placement) -> usize {
@@ -68,7 +85,29 @@ impl Cluster {
         (status.checkpoint, status.checkpoint_error) = (view.newest_checkpoint.clone(), self.checkpoints.error.clone());
         status.scheduler_attempt = self.attempt;
         status.tables = view.config.tables.iter().map(|def| self.table_status(def)).collect();
+        let mut tally = self.tally.clone();
+        self.heard.values().for_each(|(heartbeat, _)| tally.keep(heartbeat));
+        (status.checkpoints_saved, status.checkpoints_failed) = (tally.checkpoints_saved, tally.checkpoints_failed);
+        (status.restarts, [status.pulls, status.pushes]) = (tally.restarts, tally.traffic);
+        status.placement = self.partition_groups();
         status
+    }
+
+    fn partition_groups(&self) -> Vec<PartitionGroup> {
+        let view = &self.state.view;
+        let working = |shard| view.shard(shard).filter(|shard| shard.health == Health::Up).map(|shard| &shard.node);
+        let mut groups = BTreeMap::<(Vec<_>, _), u32>::new();
+        for placement in &view.partitions {
+            let copies = placement.copies.iter().filter_map(|copy| working(copy.shard)).collect();
+            *groups.entry((copies, placement.joining.and_then(|copy| working(copy.shard)))).or_default() += 1;
+        }
+        let group = |((copies, joining), partitions): ((Vec<&String>, Option<&String>), u32)| {
+            let mut group = PartitionGroup::default();
+            (group.partitions, group.joining) = (partitions, joining.cloned());
+            group.copies = copies.into_iter().cloned().collect();
+            group
+        };
+        groups.into_iter().map(group).collect()
     }
 
     fn table_status(&self, def: &TableDef) -> TableStatus {
@@ -110,6 +149,7 @@ impl Cluster {
         status.step = heartbeat.filter(|_| node.identity.role == Role::Worker).map(|heartbeat| heartbeat.clock);
         (status.shards, status.partitions, status.copies) = (node.shards.len() as u32, primaries, copies);
         if node.standing.is_present() {
+            status.replication_lag = reports.clone().map(|report| report.unapplied).sum();
             (status.rows, status.bytes) =
                 reports.fold((0, 0), |(rows, bytes), report| (rows + report.rows, bytes + report.bytes));
         }
@@ -129,7 +169,11 @@ impl Cluster {
 
         let workers: BTreeMap<_, _> = roster.alive(Role::Worker).map(|node| (node.rank, node)).collect();
         let worker = |rank| {
-            workers.get(&rank).map_or_else(|| format!("a replacement for worker {rank}"), |node| node.describe())
+            workers.get(&rank).map(|node| node.describe()).unwrap_or_else(|| {
+                let earlier = roster.nodes().filter(|node| node.identity.role == Role::Worker && node.rank == rank);
+                let lost = earlier.max_by_key(|node| node.member);
+                format!("a replacement for {}", lost.map_or_else(|| format!("worker {rank}"), Node::describe))
+            })
         };
         let mut steps = BTreeMap::<_, BTreeMap<_, _>>::new();
         for &(rank, step) in self.reports().flat_map(|report| &report.waiting_for) {

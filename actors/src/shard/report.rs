@@ -76,6 +76,7 @@ impl ParameterShard {
             report.trained |= replica.partition.is_trained();
             let Some(primary) = replica.primary() else { continue };
             tables.iter().for_each(|rows| *table_rows.entry(rows.def().id).or_default() += rows.len() as u64);
+            report.unapplied += replica.log.last() - replica.log.applied;
             report.skipped_rows += replica.partition.skipped_rows();
             report
                 .filled

@@ -1,0 +1,44 @@
+//! Keeping other sites' pages, open in an operator's browser, away from the management routes.
+
+use hyper::header::{self, HeaderMap};
+use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
+use url::{Host, Url};
+
+use super::Refusal;
+
+const FETCH_SITE: &str = "sec-fetch-site";
+
+fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}
+
+fn forbid(reason: &str) -> Result<(), Refusal> {
+    Err(Refusal(StatusCode::FORBIDDEN, reason.into()))
+}
+
+/// A request with neither `Origin` nor `Sec-Fetch-Site` passes, so that a plain `curl` works.
+pub fn check_origin(headers: &HeaderMap, on_loopback: bool) -> Result<(), Refusal> {
+    let (site, origin) = (text(headers, FETCH_SITE), text(headers, header::ORIGIN));
+    let host = text(headers, header::HOST).unwrap_or_default();
+    let foreign_site = site.is_some_and(|site| !matches!(site, "same-origin" | "none"));
+    if foreign_site || origin.is_some_and(|origin| origin.split_once("://").is_none_or(|(_, from)| from != host)) {
+        return forbid("a page of another origin cannot use this route");
+    }
+    // Any site can point its own name at loopback, and so seem to be of the same origin.
+    let is_local = Url::parse(&format!("http://{host}"))
+        .is_ok_and(|url| matches!(url.host(), Some(Host::Ipv4(_) | Host::Ipv6(_) | Host::Domain("localhost"))));
+    if on_loopback && site.or(origin).is_some() && !is_local {
+        return forbid("a browser must reach this route by an IP address, or as localhost");
+    }
+    Ok(())
+}
+
+/// Over plain HTTP beyond loopback, a browser sends neither header when it fetches a page's image.
+pub fn check_deliberate(head: &Parts) -> Result<(), Refusal> {
+    let is_browser = text(&head.headers, header::USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/"));
+    if head.method == Method::GET && is_browser && !head.headers.contains_key(FETCH_SITE) {
+        return forbid("a browser must use POST for this route");
+    }
+    Ok(())
+}

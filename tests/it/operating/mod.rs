@@ -1,0 +1,179 @@
+//! Paramesh as an operator meets it: real processes, `curl`, and the services that `.ci/services` installs.
+
+mod http;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use paramesh::{Consistency, Job, Sgd};
+use serde_json::Value;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_paramesh");
+const DEADLINE: Duration = Duration::from_secs(90);
+
+/// `paramesh` with these words as its arguments, and none of this process's settings.
+fn paramesh(words: &str) -> Command {
+    let mut command = Command::new(BINARY);
+    command.args(words.split_whitespace()).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command
+}
+
+fn until<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(start.elapsed() < DEADLINE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into()
+}
+
+/// Whether `program` is installed. CI must have it.
+fn has(program: &str) -> bool {
+    let found = Command::new(program).arg("--version").output().is_ok();
+    assert!(found || std::env::var("CI").as_deref() != Ok("true"), "{program} is missing; .ci/services installs it");
+    if !found {
+        // Not `eprintln!`, which the test harness would swallow.
+        std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: no {program}\n").as_bytes()).unwrap();
+    }
+    found
+}
+
+/// A child that is killed when this is dropped, and shows its log if the test is failing.
+struct Process {
+    child: Child,
+    log: tempfile::NamedTempFile,
+    /// The line that it printed once it listened.
+    bound: Value,
+}
+
+impl Process {
+    fn spawn(command: &mut Command) -> Process {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
+        Process { child, log, bound: Value::Null }
+    }
+
+    fn listening(command: &mut Command) -> Process {
+        let (mut process, mut line) = (Process::spawn(command), String::new());
+        BufReader::new(process.child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        process.bound = serde_json::from_str(&line).expect("it prints where it listens");
+        process
+    }
+
+    fn address(&self, field: &str) -> &str {
+        self.bound[field].as_str().unwrap()
+    }
+
+    fn log(&self) -> String {
+        text(&std::fs::read(self.log.path()).unwrap())
+    }
+
+    fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    fn exit_code(&mut self) -> Option<i32> {
+        until("a process to exit", || self.child.try_wait().unwrap()).code()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+        if std::thread::panicking() {
+            eprintln!("--- the log of {} {}\n{}", self.child.id(), self.bound, self.log());
+        }
+    }
+}
+
+/// A scheduler and its servers, which are named `s0`, `s1` and so on.
+struct Cluster {
+    scheduler: Process,
+    servers: Vec<Process>,
+    /// What every process is given.
+    common: String,
+}
+
+impl Cluster {
+    fn start(servers: usize, flags: &str, common: &str) -> Cluster {
+        let mut command = paramesh(&format!("scheduler --listen 127.0.0.1:0 --servers {servers} {flags} {common}"));
+        if !flags.contains("--heartbeat-timeout") {
+            command.args(["--heartbeat-timeout", "30s"]);
+        }
+        let scheduler = Process::listening(&mut command);
+        let common = format!("--scheduler {} {common}", scheduler.address("listen"));
+        let mut cluster = Cluster { scheduler, servers: Vec::new(), common };
+        (0..servers).for_each(|_| cluster.add_server());
+        cluster
+    }
+
+    fn add_server(&mut self) {
+        let words = format!("server --node-id s{} {}", self.servers.len(), self.common);
+        self.servers.push(Process::listening(&mut paramesh(&words)));
+    }
+
+    fn run(&self, words: &str) -> Output {
+        paramesh(&format!("{words} {}", self.common)).output().unwrap()
+    }
+
+    fn settle(&self) {
+        let output = self.run("wait --timeout 90s");
+        assert!(output.status.success(), "{}", text(&output.stderr));
+    }
+
+    fn status(&self) -> Value {
+        serde_json::from_slice(&self.run("status --json").stdout).unwrap_or_default()
+    }
+
+    fn url(&self, path: &str) -> String {
+        format!("http://{}{path}", self.scheduler.address("http"))
+    }
+
+    fn join(&self) -> Job {
+        Job::builder(self.scheduler.address("listen")).timeout(DEADLINE).connect().wait().unwrap()
+    }
+}
+
+/// The status code, which is 0 if there was no answer, and the body.
+fn curl(url: &str, args: &[&str]) -> (u16, String) {
+    let output =
+        Command::new("curl").args(["-s", "--noproxy", "*", "-m", "60", "-w", "%{http_code}", url]).args(args).output();
+    let mut body = text(&output.expect("curl is installed").stdout);
+    (body.split_off(body.len() - 3).parse().unwrap(), body)
+}
+
+fn curl_json(url: &str, args: &[&str]) -> (u16, Value) {
+    let (code, body) = curl(url, args);
+    (code, serde_json::from_str(&body).unwrap_or_else(|_| panic!("{url} answered {code}: {body}")))
+}
+
+/// The arguments that make this test binary a worker, which runs [`worker`].
+fn worker_command() -> Vec<String> {
+    let binary = std::env::current_exe().unwrap().display().to_string();
+    [&binary, "operating::worker", "--exact", "--ignored", "--nocapture"].map(Into::into).into()
+}
+
+/// Takes `STEPS` synchronous steps, in each of which every worker adds 1 to one row.
+#[test]
+#[ignore = "other tests run it, as a process of its own"]
+fn worker() {
+    let Ok(steps) = std::env::var("STEPS").map(|steps| steps.parse::<u32>().unwrap()) else { return };
+    let rank = std::env::var("PARAMESH_RANK").unwrap().parse().unwrap();
+    let job = Job::builder(std::env::var("PARAMESH_SCHEDULER").unwrap()).rank(rank).connect().wait().unwrap();
+    let table = job.table("sum").dim(1).optimizer(Sgd::new(1.0)).consistency(Consistency::Sync).wait().unwrap();
+    for step in 1..=steps {
+        table.push(&[7], &[-1.0]).wait().unwrap();
+        job.step().wait().unwrap();
+        assert_eq!(table.pull(&[7]).wait().unwrap(), [(step * job.world_size()) as f32]);
+    }
+    eprintln!("finished as rank {} of {}", job.rank(), job.world_size());
+    job.finish().wait().unwrap();
+}

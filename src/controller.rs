@@ -8,7 +8,7 @@ use actix::Addr;
 use paramesh_actors::agent::{AgentSetup, Drain};
 use paramesh_actors::shard::{Memory, ShardSetup};
 use paramesh_actors::{Envelope, NodeAgent, ParameterShard, mailbox, supervise};
-use paramesh_messages::{Role, check_name};
+use paramesh_messages::{Rank, Role, check_name};
 use serde::Deserialize;
 
 use crate::line::{Host, PATIENCE, agent_setup, spawn_actor};
@@ -24,7 +24,9 @@ pub struct ServerConfig {
     listen: Vec<String>,
     threads: u32,
     advertise: Option<String>,
-    node_id: Option<String>,
+    pub(crate) node_id: Option<String>,
+    /// The one that a launcher has given it.
+    pub(crate) rank: Option<u32>,
     job: String,
     memory_limit_bytes: Option<u64>,
     drain_timeout: Duration,
@@ -66,6 +68,7 @@ impl Default for ServerConfig {
             threads: 1,
             advertise: None,
             node_id: None,
+            rank: None,
             job: DEFAULT_JOB.into(),
             memory_limit_bytes: None,
             drain_timeout: Duration::from_secs(120),
@@ -103,6 +106,7 @@ impl ServerConfig {
             threads: file.threads.unwrap_or(default.threads),
             advertise: file.advertise,
             node_id: file.node_id,
+            rank: None,
             job: file.job.unwrap_or(default.job),
             memory_limit_bytes: file.memory_limit.map(|size| size.as_u64()),
             drain_timeout: duration("drain-timeout", file.drain_timeout)?.unwrap_or(default.drain_timeout),
@@ -185,7 +189,9 @@ impl Controller {
         }
         let node_id = identity.id.clone();
         let (job, patience, drain_timeout) = (Some(config.job), config.connect_timeout, config.drain_timeout);
-        let setup = AgentSetup { job, patience, shards, drain_timeout, ..agent_setup(scheduler, identity) };
+        let claimed_rank = config.rank.map(Rank);
+        let setup =
+            AgentSetup { job, claimed_rank, patience, shards, drain_timeout, ..agent_setup(scheduler, identity) };
         spawn_actor(&mut threads, "paramesh-agent", agent_mailbox, setup)?;
         Ok(Controller { node_id, addresses, agent, threads })
     }

@@ -34,6 +34,8 @@ mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
 mod controller;
+#[cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+mod convention;
 mod executor;
 mod job;
 mod line;

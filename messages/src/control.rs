@@ -84,6 +84,9 @@ pub struct Identity {
     pub pid: u32,
     pub version: String,
     pub memory_limit_bytes: Option<u64>,
+    /// How often its launcher has started it before, if the launcher says.
+    #[serde(default)]
+    pub attempt: Option<u32>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

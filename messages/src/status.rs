@@ -111,7 +111,7 @@ pub struct NodeStatus {
     pub alive: bool,
     /// `alive`, `draining`, `silent`, `dead`, `evicted` or `finished`.
     pub standing: String,
-    /// How often its most troubled actor has been started, from 1.
+    /// How often its most troubled actor has been started, from 1. Under torchrun it is the restart count, from 0.
     pub attempt: u32,
     /// A server's first shard, or a worker's host.
     pub address: String,

@@ -2,10 +2,12 @@
 
 mod bench;
 mod http;
+mod launch;
 mod logs;
 mod manage;
 mod nodes;
 mod options;
+mod paddle;
 mod processes;
 mod run;
 mod signals;
@@ -15,7 +17,7 @@ use std::ffi::OsString;
 use std::io::Write;
 
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// A parameter server whose servers can die, join and leave while it trains.
 #[derive(Parser)]
@@ -43,6 +45,8 @@ enum Command {
     Predict(trainer::PredictArgs),
     /// Run a cluster as local processes, with a command as each worker
     Run(run::RunArgs),
+    /// Take a role from TensorFlow, MindSpore, Paddle, DMLC, torchrun or Slurm
+    Launch(launch::LaunchArgs),
     /// Write a checkpoint's weights as a safetensors file
     Export(manage::ExportArgs),
     /// Measure speed and memory on this machine
@@ -56,14 +60,31 @@ enum Command {
 #[error("{0}")]
 pub(crate) struct WrongCall(pub String);
 
+/// A worker's command has ended with this code, which becomes this process's.
+#[derive(Debug, thiserror::Error)]
+#[error("the worker's command failed with the code {0}")]
+struct CommandFailed(u8);
+
+/// An empty variable is unset.
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    let is_empty = |arg: &clap::Arg| arg.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    command.mut_args(|arg| if is_empty(&arg) { arg.env(None) } else { arg }).mut_subcommands(without_empty_variables)
+}
+
 /// Runs the command, and returns its exit code. `program` is how to start this same command again.
 pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) -> u8 {
-    let Cli { json, log_format, command } = match Cli::try_parse_from(args) {
+    let matches =
+        without_empty_variables(Cli::command()).try_get_matches_from(launch::with_two_dashes(Vec::from_iter(args)));
+    let Cli { json, log_format, command } = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) => return report_usage(&error),
     };
-    let level =
-        if matches!(command, Command::Scheduler(_) | Command::Server(_) | Command::Run(_)) { "info" } else { "warn" };
+    let level = if matches!(command, Command::Scheduler(_) | Command::Server(_) | Command::Run(_) | Command::Launch(_))
+    {
+        "info"
+    } else {
+        "warn"
+    };
     logs::start(log_format, level);
 
     let result = match command {
@@ -72,6 +93,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) ->
         Command::Train(args) => trainer::train(*args, json),
         Command::Predict(args) => trainer::predict(args, json),
         Command::Run(args) => run::run(args, program),
+        Command::Launch(args) => launch::launch(args),
         Command::Export(args) => manage::export(args, json),
         Command::Bench(args) => bench::bench(args, program, json),
         Command::Manage(command) => manage::run(command, json),
@@ -81,6 +103,9 @@ pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) ->
         return 0;
     }
     logs::report(&error);
+    if let Some(&CommandFailed(code)) = error.downcast_ref() {
+        return code;
+    }
     if error.is::<WrongCall>() || matches!(error.downcast_ref(), Some(paramesh::Error::Invalid(_))) { 2 } else { 1 }
 }
 

@@ -13,6 +13,7 @@ use serde_json::json;
 
 use super::http;
 use super::options::ClusterArgs;
+use super::paddle::PaddleArgs;
 use super::print;
 use super::signals::{Signals, Stop, block_on};
 
@@ -100,6 +101,8 @@ pub struct ServerArgs {
     config: Option<PathBuf>,
     #[arg(long, hide = true)]
     supervised: bool,
+    #[command(flatten)]
+    paddle: PaddleArgs,
 }
 
 impl ServerArgs {
@@ -109,7 +112,7 @@ impl ServerArgs {
         }
         let mut config = self.config.map(ServerConfig::from_file).transpose()?.unwrap_or_default();
         set(&mut config, self.scheduler, ServerConfig::scheduler);
-        set(&mut config, Some(self.listen).filter(|listen| !listen.is_empty()), ServerConfig::listen);
+        set(&mut config, Some(self.listen.clone()).filter(|listen| !listen.is_empty()), ServerConfig::listen);
         set(&mut config, self.threads, ServerConfig::threads);
         set(&mut config, self.advertise, ServerConfig::advertise);
         set(&mut config, self.node_id, ServerConfig::node_id);
@@ -117,7 +120,7 @@ impl ServerArgs {
         set(&mut config, self.memory_limit.map(|size| size.as_u64()), ServerConfig::memory_limit);
         set(&mut config, self.drain_timeout, ServerConfig::drain_timeout);
         set(&mut config, self.connect_timeout, ServerConfig::connect_timeout);
-        Ok(config)
+        self.paddle.apply(config, &self.listen)
     }
 }
 
@@ -131,10 +134,15 @@ pub fn server(args: ServerArgs) -> Result<()> {
             result = server.finished() => return Ok(result?),
             stop = signals.next() => if stop != Stop::Terminate { return Ok(()) },
         }
-        tracing::info!("handing over, because of SIGTERM");
-        tokio::select! {
-            result = server.drain() => Ok(result?),
-            _ = signals.next() => bail!("stopped before it had handed over"),
-        }
+        drain(&server, &mut signals).await
     })
+}
+
+/// Hands over, unless another signal comes first.
+pub async fn drain(server: &Controller, signals: &mut Signals) -> Result<()> {
+    tracing::info!("handing over, because of SIGTERM");
+    tokio::select! {
+        result = server.drain() => Ok(result?),
+        _ = signals.next() => bail!("stopped before it had handed over"),
+    }
 }

@@ -10,12 +10,12 @@ use paramesh::{OnWorkerLoss, Scheduler, SchedulerBuilder};
 /// What a cluster is like.
 #[derive(Args, Clone)]
 pub struct ClusterArgs {
-    /// How many servers to start with
-    #[arg(long, env = "PARAMESH_SERVERS", value_name = "N", default_value_t = 1)]
-    pub servers: u32,
-    /// How many workers to start with
-    #[arg(long, env = "PARAMESH_WORKERS", value_name = "M", default_value_t = 1)]
-    pub workers: u32,
+    /// How many servers to start with [default: a launcher's count, or 1]
+    #[arg(long, env = "PARAMESH_SERVERS", value_name = "N")]
+    pub servers: Option<u32>,
+    /// How many workers to start with [default: a launcher's count, or 1]
+    #[arg(long, env = "PARAMESH_WORKERS", value_name = "M")]
+    pub workers: Option<u32>,
     /// Copies of each partition, the primary included
     #[arg(long, env = "PARAMESH_REPLICAS", value_name = "R", default_value_t = 1)]
     pub replicas: u32,
@@ -62,11 +62,19 @@ pub enum WorkerLoss {
 }
 
 impl ClusterArgs {
+    pub fn servers(&self) -> u32 {
+        self.servers.unwrap_or(1)
+    }
+
+    pub fn workers(&self) -> u32 {
+        self.workers.unwrap_or(1)
+    }
+
     pub fn builder(&self) -> SchedulerBuilder {
         let mut builder = Scheduler::builder()
             .job_name(&self.job)
-            .servers(self.servers)
-            .workers(self.workers)
+            .servers(self.servers())
+            .workers(self.workers())
             .replicas(self.replicas)
             .partitions(self.partitions)
             .heartbeat_timeout(self.heartbeat_timeout)
@@ -92,8 +100,8 @@ impl ClusterArgs {
     pub fn to_flags(&self) -> Vec<String> {
         let policy = self.on_worker_loss.to_possible_value().expect("no policy is hidden");
         let flags = [
-            Some(format!("--servers={}", self.servers)),
-            Some(format!("--workers={}", self.workers)),
+            Some(format!("--servers={}", self.servers())),
+            Some(format!("--workers={}", self.workers())),
             Some(format!("--replicas={}", self.replicas)),
             Some(format!("--partitions={}", self.partitions)),
             Some(format!("--job={}", self.job)),

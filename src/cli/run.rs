@@ -156,8 +156,8 @@ impl Supervisor {
     async fn supervise(&mut self) -> Result<()> {
         self.start(Role::Scheduler, 1)?;
         tracing::info!("the scheduler is at {}, and its dashboard is {}", self.args.listen, self.args.http);
-        self.top_up(self.args.cluster.servers, &Status::default())?;
-        (0..self.args.cluster.workers).try_for_each(|rank| self.start(Role::Worker(rank), 1))?;
+        self.top_up(self.args.cluster.servers(), &Status::default())?;
+        (0..self.args.cluster.workers()).try_for_each(|rank| self.start(Role::Worker(rank), 1))?;
 
         let admin = Admin::connect(&self.args.listen, self.args.cluster.formation_timeout)?;
         let mut status = std::pin::pin!(Fuse::terminated());
@@ -172,7 +172,7 @@ impl Supervisor {
                 _ = ticks.tick() => self.reap()?,
             }
         }
-        ensure!(self.workers_succeeded > 0 || self.args.cluster.workers == 0, "no worker succeeded");
+        ensure!(self.workers_succeeded > 0 || self.args.cluster.workers() == 0, "no worker succeeded");
         Ok(())
     }
 

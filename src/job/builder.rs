@@ -11,6 +11,7 @@ use tokio::time::timeout;
 
 use super::Job;
 use super::session::{Handle, Session, await_ready};
+use crate::convention::{Duty, Environment};
 use crate::line::{Host, Line, PATIENCE, agent_setup, spawn_actor};
 use crate::real::{Threads, resolve};
 use crate::{Call, DEFAULT_JOB, Error, Result, setters};
@@ -25,6 +26,8 @@ pub struct JobBuilder {
     observer: bool,
     wait_for_workers: bool,
     timeout: Option<Duration>,
+    reads_env: bool,
+    attempt: Option<u32>,
 }
 
 impl JobBuilder {
@@ -37,10 +40,61 @@ impl JobBuilder {
             observer: false,
             wait_for_workers: true,
             timeout: None,
+            reads_env: false,
+            attempt: None,
         }
     }
 
+    pub(super) fn from_env() -> JobBuilder {
+        JobBuilder { reads_env: true, ..JobBuilder::new(String::new()) }
+    }
+
+    /// Takes from the environment whatever has not been set.
+    fn fill(&mut self, env: Environment) -> Result<()> {
+        let scheduler =
+            Some(self.scheduler.clone()).filter(|given| !given.is_empty()).or(env.get("PARAMESH_SCHEDULER"));
+        self.job = self.job.take().or(env.get("PARAMESH_JOB"));
+        self.node_id = self.node_id.take().or(env.get("PARAMESH_NODE_ID"));
+        self.observer |= match env.get("PARAMESH_ROLE").as_deref() {
+            None | Some("worker") => false,
+            Some("observer") => true,
+            Some(role) => {
+                return Err(Error::Invalid(format!("PARAMESH_ROLE must be worker or observer, not {role:?}")));
+            }
+        };
+        if self.rank.is_none() && !self.observer {
+            self.rank = env.number("PARAMESH_RANK")?;
+        }
+        let is_complete = scheduler.is_some() && (self.rank.is_some() || self.observer);
+        let assignment =
+            env.assignment(scheduler.is_some()).or_else(|error| if is_complete { Ok(None) } else { Err(error) });
+        let Some(assignment) = assignment? else {
+            let unknown = "no scheduler was given: set PARAMESH_SCHEDULER, or start this process with `paramesh run`";
+            self.scheduler = scheduler.ok_or_else(|| Error::Invalid(unknown.into()))?;
+            return Ok(());
+        };
+        self.scheduler = scheduler.map_or(assignment.scheduler, Ok)?;
+        match assignment.duty {
+            _ if self.observer => {}
+            Duty::Worker | Duty::Colocated { .. } => {
+                (self.rank, self.attempt) = (self.rank.or(assignment.rank), assignment.attempt);
+                self.node_id = self.node_id.take().or(assignment.node_id);
+            }
+            _ if is_complete => {}
+            Duty::Observer => self.observer = true,
+            Duty::Scheduler { .. } | Duty::Server(_) => {
+                return Err(Error::Invalid(
+                    "the launcher means this process to be a server or the scheduler: start it with `paramesh launch`"
+                        .into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+
     setters! {
+        /// The scheduler's address.
+        scheduler(impl Into<String>) => scheduler = scheduler.into();
         /// The rank to take. Without one, the worker gets a lost worker's rank, or else the next.
         rank(u32) => rank = Some(rank);
         /// The job's name, which must be the scheduler's. Default `paramesh`; an observer that gives none sees any job.
@@ -57,8 +111,11 @@ impl JobBuilder {
     }
 
     /// Joins. The scheduler and the servers need not be up yet.
-    pub fn connect(self) -> Call<'static, Job> {
-        Call::new(async {
+    pub fn connect(mut self) -> Call<'static, Job> {
+        Call::new(async move {
+            if self.reads_env {
+                self.fill(Environment::REAL)?;
+            }
             resolve(&self.scheduler)?;
             let joining = self.connect_on(&mut Threads::default());
             joining.await
@@ -73,7 +130,7 @@ impl JobBuilder {
 
     fn start(self, host: &mut dyn Host) -> Result<impl Future<Output = Result<Job>> + Send + use<>> {
         let mut identity = host.identity(if self.observer { Role::Observer } else { Role::Worker });
-        identity.id = self.node_id.unwrap_or(identity.id);
+        (identity.id, identity.attempt) = (self.node_id.unwrap_or(identity.id), self.attempt);
         let job = self.job.or_else(|| (!self.observer).then(|| DEFAULT_JOB.into()));
         check_name("node id", &identity.id)?;
         job.iter().try_for_each(|job| check_name("job name", job))?;

@@ -48,6 +48,13 @@ impl Job {
         JobBuilder::new(scheduler.into())
     }
 
+    /// The same, for a process that a launcher has started. What the builder is not told comes from `PARAMESH_SCHEDULER`,
+    /// `PARAMESH_RANK`, `PARAMESH_JOB`, `PARAMESH_NODE_ID` and `PARAMESH_ROLE`, and else from the variables of
+    /// TensorFlow, MindSpore, Paddle, DMLC, torchrun or Slurm. A wrong or missing one makes `connect` fail, by name.
+    pub fn builder_from_env() -> JobBuilder {
+        JobBuilder::from_env()
+    }
+
     fn session(&self) -> &Session {
         &self.handle.0
     }

@@ -19,6 +19,13 @@ pub fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     if found.is_empty() { Err(Error::Failed(format!("{address:?} resolves to nothing"))) } else { Ok(found) }
 }
 
+/// An address of any of a comma-separated list of schedulers. Those that are down may have no name for now.
+pub fn resolve_any(list: &str) -> Result<SocketAddr> {
+    let mut found: Vec<_> = list.split(',').map(|address| resolve(address.trim()).map(|found| found[0])).collect();
+    found.sort_by_key(|found| (!matches!(found, Err(Error::Invalid(_))), found.is_err()));
+    found.swap_remove(0)
+}
+
 pub(super) fn socket(address: SocketAddr) -> std::io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_nonblocking(true)?;

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
-pub use address::{advertised, bind, resolve};
+pub use address::{advertised, bind, resolve, resolve_any};
 use paramesh_actors::{Exit, Inbox, Limits, Link, Storage, World};
 use paramesh_messages::{Identity, Role};
 pub use state_dir::StateDir;
@@ -96,7 +96,7 @@ impl Host for Threads {
             host: gethostname::gethostname().to_string_lossy().into(),
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
-            memory_limit_bytes: None,
+            ..Identity::default()
         }
     }
 

@@ -143,7 +143,7 @@ impl Cluster {
             Standing::Evicted(_) => "evicted",
             Standing::Finished => "finished",
         });
-        status.attempt = heartbeat.map_or(1, |heartbeat| heartbeat.attempt);
+        status.attempt = node.identity.attempt.or(heartbeat.map(|heartbeat| heartbeat.attempt)).unwrap_or(1);
         status.address = node.shards.first().map_or(&node.identity.host, |shard| &shard.address).clone();
         (status.pid, status.version) = (node.identity.pid, node.identity.version.clone());
         status.step = heartbeat.filter(|_| node.identity.role == Role::Worker).map(|heartbeat| heartbeat.clock);

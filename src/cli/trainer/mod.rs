@@ -83,7 +83,7 @@ fn check(args: &TrainArgs) -> Result<()> {
 }
 
 fn train_as_worker(run: &Run, scheduler: &str, args: &ClusterArgs, fetch: bool) -> Result<Outcome> {
-    let mut builder = Job::builder(scheduler);
+    let mut builder = Job::builder_from_env().scheduler(scheduler);
     if let Some(rank) = args.rank {
         builder = builder.rank(rank);
     }

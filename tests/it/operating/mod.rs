@@ -1,6 +1,7 @@
 //! Paramesh as an operator meets it: real processes, `curl`, and the services that `.ci/services` installs.
 
 mod http;
+mod launch;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Output, Stdio};
@@ -166,8 +167,7 @@ fn worker_command() -> Vec<String> {
 #[ignore = "other tests run it, as a process of its own"]
 fn worker() {
     let Ok(steps) = std::env::var("STEPS").map(|steps| steps.parse::<u32>().unwrap()) else { return };
-    let rank = std::env::var("PARAMESH_RANK").unwrap().parse().unwrap();
-    let job = Job::builder(std::env::var("PARAMESH_SCHEDULER").unwrap()).rank(rank).connect().wait().unwrap();
+    let job = Job::builder_from_env().connect().wait().unwrap();
     let table = job.table("sum").dim(1).optimizer(Sgd::new(1.0)).consistency(Consistency::Sync).wait().unwrap();
     for step in 1..=steps {
         table.push(&[7], &[-1.0]).wait().unwrap();

@@ -1,0 +1,16 @@
+#!/bin/sh
+# Runs a command as each task of a Slurm job, with a Paramesh server on every node and the scheduler on the first.
+#
+#   sbatch --nodes 4 --ntasks-per-node 2 deploy/paramesh.sbatch python train.py
+#
+# Settings come from the environment, which sbatch passes on: PARAMESH_REPLICAS=2 sbatch ...
+#SBATCH --job-name=paramesh
+set -eu
+
+# The nodes listen beyond loopback, so they need a secret. This one lasts as long as the job.
+if [ -z "${PARAMESH_TOKEN:-}${PARAMESH_TOKEN_FILE:-}" ]; then
+    PARAMESH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+    export PARAMESH_TOKEN
+fi
+
+exec srun --kill-on-bad-exit=1 paramesh launch -- "$@"

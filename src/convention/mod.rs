@@ -1,0 +1,230 @@
+//! Other launchers' conventions: what the variables that they set make of this process.
+
+mod hostlist;
+mod tensorflow;
+
+pub use tensorflow::from_spec;
+
+use crate::{Error, Result};
+
+/// The scheduler's port where a convention gives only its host.
+const SCHEDULER_PORT: u16 = 7400;
+
+/// What one process is to run. A setting that is missing is an error only for whoever needs it, since a flag may stand in.
+#[derive(Debug, PartialEq)]
+pub struct Assignment {
+    pub scheduler: Result<String>,
+    pub servers: Result<u32>,
+    pub workers: Result<u32>,
+    pub duty: Duty,
+    pub rank: Option<u32>,
+    pub node_id: Option<String>,
+    /// How often the launcher has started this worker before.
+    pub attempt: Option<u32>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Duty {
+    Scheduler {
+        /// `Some(0)` is for no HTTP, and `None` for the default.
+        http_port: Option<u16>,
+    },
+    Server(Place),
+    Worker,
+    /// A worker beside which a server may run, and beside that the scheduler.
+    Colocated {
+        has_server: Result<bool>,
+        has_scheduler: Result<bool>,
+    },
+    Observer,
+}
+
+/// Where a server listens.
+#[derive(Debug, PartialEq)]
+pub enum Place {
+    /// The launcher's list gives it a host and a port. The first on the list hosts the scheduler there.
+    Listed(String),
+    Host(String),
+    Interface(String),
+    /// Wherever it reaches the scheduler from.
+    Route,
+}
+
+/// Looks up a variable.
+#[derive(Clone, Copy)]
+pub struct Environment<'a>(pub &'a dyn Fn(&str) -> Option<String>);
+
+fn invalid<T>(message: String) -> Result<T> {
+    Err(Error::Invalid(message))
+}
+
+/// Splits `host:port`, and takes the brackets off an IPv6 host.
+pub fn split(address: &str) -> Option<(&str, u16)> {
+    let (host, port) = address.rsplit_once(':')?;
+    Some((host.trim_matches(['[', ']']), port.parse().ok()?)).filter(|(host, _)| !host.is_empty())
+}
+
+pub fn join(host: &str, port: u16) -> String {
+    let host = host.trim_matches(['[', ']']);
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+/// An entry of a launcher's list of servers.
+fn listed(name: &str, address: &str) -> Result<String> {
+    match split(address) {
+        Some((host, port @ 1..)) => Ok(join(host, port)),
+        _ => invalid(format!("{name} has {address:?}, which is not host:port")),
+    }
+}
+
+impl Assignment {
+    fn new(duty: Duty, scheduler: Result<String>, servers: Result<u32>, workers: Result<u32>) -> Assignment {
+        Assignment { scheduler, servers, workers, duty, rank: None, node_id: None, attempt: None }
+    }
+}
+
+impl Environment<'_> {
+    pub const REAL: Environment<'static> =
+        Environment(&|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()));
+
+    /// An empty variable is unset.
+    pub fn get(self, name: &str) -> Option<String> {
+        (self.0)(name).filter(|value| !value.is_empty())
+    }
+
+    fn need(self, name: &str) -> Result<String> {
+        self.get(name).ok_or_else(|| Error::Invalid(format!("{name} is not set")))
+    }
+
+    pub fn number(self, name: &str) -> Result<Option<u32>> {
+        let wrong = |text: &str| Error::Invalid(format!("{name} must be a whole number, not {text:?}"));
+        self.get(name).map(|text| text.trim().parse().map_err(|_| wrong(&text))).transpose()
+    }
+
+    fn need_number(self, name: &str) -> Result<u32> {
+        self.need(name).and(self.number(name)).map(Option::unwrap_or_default)
+    }
+
+    fn count(self, name: &str) -> Result<u32> {
+        self.need_number(name).and_then(|count| if count > 0 { Ok(count) } else { invalid(format!("{name} is 0")) })
+    }
+
+    /// A number that must be below the variable `count`, if that is set.
+    fn index(self, name: &str, count: &str) -> Result<u32> {
+        match (self.need_number(name)?, self.number(count)?) {
+            (index, Some(limit)) if index >= limit => invalid(format!("{name} is {index}, but {count} is {limit}")),
+            (index, _) => Ok(index),
+        }
+    }
+
+    fn port(self, name: &str) -> Result<u16> {
+        let port = self.count(name)?;
+        port.try_into().or_else(|_| invalid(format!("{name} is {port}, which is not a port")))
+    }
+
+    fn address(self, host: &str, port: &str) -> Result<String> {
+        Ok(join(&self.need(host)?, self.port(port)?))
+    }
+
+    /// Follows the first convention that is present. `has_scheduler` is whether an address for that was given.
+    pub fn assignment(self, has_scheduler: bool) -> Result<Option<Assignment>> {
+        let assignment = if let Some(config) = self.get("TF_CONFIG") {
+            tensorflow::from_config(&config, has_scheduler)
+        } else if let Some(role) = self.get("MS_ROLE") {
+            self.mindspore(&role)
+        } else if let Some(role) = self.get("TRAINING_ROLE") {
+            self.paddle(&role)
+        } else if let Some(role) = self.get("DMLC_ROLE") {
+            self.dmlc(&role)
+        } else if self.get("RANK").and(self.get("WORLD_SIZE")).is_some() {
+            self.torchrun()
+        } else if self.get("SLURM_PROCID").is_some() {
+            self.slurm()
+        } else {
+            return Ok(None);
+        };
+        assignment.map(Some)
+    }
+
+    fn mindspore(self, role: &str) -> Result<Assignment> {
+        const MANAGE_PORT: &str = "MS_SCHED_MANAGE_PORT";
+        let duty = match role {
+            "MS_SCHED" if self.number(MANAGE_PORT)?.unwrap_or(0) == 0 => Duty::Scheduler { http_port: Some(0) },
+            "MS_SCHED" => Duty::Scheduler { http_port: Some(self.port(MANAGE_PORT)?) },
+            "MS_PSERVER" | "MS_SERVER" => Duty::Server(Place::Route),
+            "MS_WORKER" => Duty::Worker,
+            _ => return invalid(format!("MS_ROLE must be MS_SCHED, MS_PSERVER, MS_SERVER or MS_WORKER, not {role:?}")),
+        };
+        let scheduler = self.address("MS_SCHED_HOST", "MS_SCHED_PORT");
+        let assignment = Assignment::new(duty, scheduler, self.count("MS_SERVER_NUM"), self.count("MS_WORKER_NUM"));
+        Ok(Assignment { node_id: self.get("MS_NODE_ID"), ..assignment })
+    }
+
+    fn paddle(self, role: &str) -> Result<Assignment> {
+        const LIST: &str = "PADDLE_PSERVERS_IP_PORT_LIST";
+        let list: Result<Vec<_>> =
+            self.need(LIST).and_then(|list| list.split(',').map(|entry| listed(LIST, entry.trim())).collect());
+        let (duty, rank) = match role {
+            "TRAINER" => (Duty::Worker, self.index("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM")?),
+            "PSERVER" => {
+                let own = self.address("POD_IP", "PADDLE_PORT")?;
+                let Some(rank) = list.clone()?.iter().position(|entry| *entry == own) else {
+                    return invalid(format!("POD_IP:PADDLE_PORT is {own}, which is not in {LIST}"));
+                };
+                (Duty::Server(Place::Listed(own)), rank as u32)
+            }
+            _ => return invalid(format!("TRAINING_ROLE must be PSERVER or TRAINER, not {role:?}")),
+        };
+        let (scheduler, servers) = (list.clone().map(|list| list[0].clone()), list.map(|list| list.len() as u32));
+        Ok(Assignment {
+            rank: Some(rank),
+            ..Assignment::new(duty, scheduler, servers, self.count("PADDLE_TRAINERS_NUM"))
+        })
+    }
+
+    fn dmlc(self, role: &str) -> Result<Assignment> {
+        let place = self.get("DMLC_NODE_HOST").map(Place::Host).or(self.get("DMLC_INTERFACE").map(Place::Interface));
+        let (duty, rank) = match role {
+            "scheduler" => (Duty::Scheduler { http_port: None }, None),
+            "server" => (Duty::Server(place.unwrap_or(Place::Route)), None),
+            "worker" if self.get("DMLC_WORKER_ID").is_none() => (Duty::Worker, None),
+            "worker" => (Duty::Worker, Some(self.index("DMLC_WORKER_ID", "DMLC_NUM_WORKER")?)),
+            _ => return invalid(format!("DMLC_ROLE must be scheduler, server or worker, not {role:?}")),
+        };
+        let scheduler = self.address("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT");
+        let (servers, workers) = (self.count("DMLC_NUM_SERVER"), self.count("DMLC_NUM_WORKER"));
+        Ok(Assignment { rank, ..Assignment::new(duty, scheduler, servers, workers) })
+    }
+
+    fn torchrun(self) -> Result<Assignment> {
+        let rank = self.index("RANK", "WORLD_SIZE")?;
+        let has_server = self.need_number("LOCAL_RANK").map(|local| local == 0);
+        let scheduler = self.need("MASTER_ADDR").and_then(|host| match self.number("MASTER_PORT") {
+            Ok(Some(port)) if port == u32::from(SCHEDULER_PORT) => {
+                invalid(format!("MASTER_PORT is {port}, which the scheduler needs: give torch another port"))
+            }
+            _ => Ok(join(&host, SCHEDULER_PORT)),
+        });
+        let duty = Duty::Colocated { has_server, has_scheduler: Ok(rank == 0) };
+        let assignment = Assignment::new(duty, scheduler, self.count("GROUP_WORLD_SIZE"), self.count("WORLD_SIZE"));
+        Ok(Assignment { rank: Some(rank), attempt: self.number("TORCHELASTIC_RESTART_COUNT")?, ..assignment })
+    }
+
+    fn slurm(self) -> Result<Assignment> {
+        const NODES: &str = "SLURM_STEP_NODELIST";
+        // `srun` can leave SLURM_NTASKS at the whole job's count.
+        let tasks = ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"].into_iter().find(|name| self.get(name).is_some());
+        let tasks = tasks.unwrap_or("SLURM_STEP_NUM_TASKS");
+        let rank = self.index("SLURM_PROCID", tasks)?;
+        let scheduler = self.need(NODES).and_then(|list| match hostlist::first(&list) {
+            Some(host) => Ok(join(&host, SCHEDULER_PORT)),
+            None => invalid(format!("{NODES} is {list:?}, which is not a list of hosts")),
+        });
+        let has_server = self.need_number("SLURM_LOCALID").map(|local| local == 0);
+        let node = self.index("SLURM_NODEID", "SLURM_STEP_NUM_NODES");
+        let duty =
+            Duty::Colocated { has_scheduler: has_server.clone().and_then(|has| Ok(has && node? == 0)), has_server };
+        let assignment = Assignment::new(duty, scheduler, self.count("SLURM_STEP_NUM_NODES"), self.count(tasks));
+        Ok(Assignment { rank: Some(rank), ..assignment })
+    }
+}

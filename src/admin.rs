@@ -10,7 +10,8 @@ use paramesh_messages::{Ask, Purpose, Role};
 use crate::checkpoint::passed;
 use crate::line::{Host, Line, agent_setup, spawn_actor};
 use crate::real::{Threads, absolute_url, random, resolve, sleep};
-use crate::{Call, Checkpoint, Error, Result, Status};
+use crate::security::Credentials;
+use crate::{Call, Checkpoint, Error, Result, Security, Status};
 
 /// An operator's handle on a cluster. It takes no part in the job, and works before the cluster has formed.
 #[derive(Clone)]
@@ -22,8 +23,13 @@ pub struct Admin {
 impl Admin {
     /// Starts dialing. A call fails once the scheduler has said nothing for `patience`.
     pub fn connect(scheduler: &str, patience: Duration) -> Result<Admin> {
+        Admin::connect_with(scheduler, patience, &Security::from_env()?)
+    }
+
+    /// The same, with a token or certificates other than the environment's.
+    pub fn connect_with(scheduler: &str, patience: Duration, security: &Security) -> Result<Admin> {
         resolve(scheduler)?;
-        let mut threads = Threads::owned();
+        let mut threads = Threads::owned(Credentials::load(Some(security))?);
         let admin = Admin::connect_on(&mut threads, scheduler, patience)?;
         Ok(Admin { _threads: Some(Arc::new(threads)), ..admin })
     }

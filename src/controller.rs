@@ -1,7 +1,7 @@
 //! Running a server: a shard for each address and thread, and the agent that speaks for them.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use actix::Addr;
@@ -13,7 +13,8 @@ use serde::Deserialize;
 
 use crate::line::{Host, PATIENCE, agent_setup, spawn_actor};
 use crate::real::{Threads, accept, advertised, bind, resolve};
-use crate::{Call, DEFAULT_JOB, Error, Result, setters};
+use crate::security::{Credentials, Given};
+use crate::{Call, DEFAULT_JOB, Error, Result, Security, setters};
 
 const MAX_SHARDS: usize = 1024;
 
@@ -31,6 +32,7 @@ pub struct ServerConfig {
     memory_limit_bytes: Option<u64>,
     drain_timeout: Duration,
     connect_timeout: Duration,
+    security: Option<Security>,
 }
 
 /// The keys are the flags of `paramesh server`.
@@ -50,6 +52,17 @@ struct ConfigFile {
     drain_timeout: Option<String>,
     #[serde(alias = "connect_timeout")]
     connect_timeout: Option<String>,
+    token: Option<String>,
+    #[serde(alias = "token_file")]
+    token_file: Option<PathBuf>,
+    #[serde(alias = "tls_cert")]
+    tls_cert: Option<PathBuf>,
+    #[serde(alias = "tls_key")]
+    tls_key: Option<PathBuf>,
+    #[serde(alias = "tls_ca")]
+    tls_ca: Option<PathBuf>,
+    #[serde(default)]
+    insecure: bool,
 }
 
 #[derive(Deserialize)]
@@ -73,6 +86,7 @@ impl Default for ServerConfig {
             memory_limit_bytes: None,
             drain_timeout: Duration::from_secs(120),
             connect_timeout: PATIENCE,
+            security: None,
         }
     }
 }
@@ -95,8 +109,12 @@ impl ServerConfig {
             text.map(|text| humantime::parse_duration(&text).map_err(|error| invalid(format!("{key}: {error}"))))
                 .transpose()
         };
+        let tls = [file.tls_cert, file.tls_key, file.tls_ca];
+        let given = Given { token: file.token, token_file: file.token_file, tls, insecure: file.insecure };
+        let security = given.check().map_err(|error| invalid(error.to_string()))?;
         let default = ServerConfig::default();
         Ok(ServerConfig {
+            security: Some(Security::from_env()?.or(security)),
             scheduler: file.scheduler,
             listen: match file.listen {
                 Some(Addresses::One(address)) => vec![address],
@@ -120,6 +138,8 @@ impl ServerConfig {
         /// The addresses to listen on. Shard `i` of each takes its port plus `i`, or any free port if that is 0.
         /// Default `127.0.0.1:0`.
         listen(impl IntoIterator<Item = impl Into<String>>) => listen = listen.into_iter().map(Into::into).collect();
+        /// The token or certificates that every connection needs. Default: the environment's.
+        security(Security) => security = Some(security);
         /// The shards for each address. Each has a thread of its own. Default 1.
         threads(u32) => threads = threads;
         /// The host by which other nodes reach this one, if that is not the one that it listens on.
@@ -160,7 +180,8 @@ impl Controller {
             )));
         }
         check_name("job name", &config.job)?;
-        let mut threads = Threads::owned();
+        let credentials = Credentials::load(config.security.as_ref())?;
+        let mut threads = Threads::owned(credentials.clone());
         let mut identity = threads.identity(Role::Server);
         identity.id = config.node_id.unwrap_or(identity.id);
         identity.memory_limit_bytes = config.memory_limit_bytes;
@@ -169,7 +190,7 @@ impl Controller {
         let (agent, agent_mailbox) = mailbox();
         let (memory, mut addresses, mut shards) = (Memory::new(config.memory_limit_bytes), Vec::new(), Vec::new());
         for listen in &config.listen {
-            let first = resolve(listen)?[0];
+            let first = credentials.may_listen(resolve(listen)?[0])?;
             for offset in 0..config.threads as u16 {
                 let port = if first.port() == 0 { Some(0) } else { first.port().checked_add(offset) };
                 let port = port.ok_or_else(|| Error::Invalid(format!("the ports from {listen} on run past 65535")))?;
@@ -178,8 +199,9 @@ impl Controller {
                 let setup = ShardSetup { index: shards.len(), agent: agent.clone(), memory: memory.clone() };
                 let (name, inbox, exit) =
                     (format!("paramesh-shard{}", setup.index), shard.clone().recipient(), threads.exit());
+                let credentials = credentials.clone();
                 let run = async move |world| {
-                    actix_rt::spawn(accept(listener, inbox));
+                    actix_rt::spawn(accept(listener, inbox, credentials));
                     supervise(shard_mailbox, setup, world, exit).await;
                 };
                 threads.spawn(&name, Box::new(|world| Box::pin(run(world))))?;

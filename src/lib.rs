@@ -21,6 +21,7 @@
 //! | run a whole cluster in this process | [`LocalCluster`] |
 //! | run one node of a larger cluster | [`Scheduler`], [`Controller`] |
 //! | watch, resize or stop a cluster | [`Admin`] |
+//! | require a token, or TLS | [`Security`] |
 //! | read a checkpoint with no cluster | [`StoredCheckpoint`] |
 
 // The command is in the library so that the Python package can provide it too. It uses only the public API, by this name.
@@ -42,6 +43,7 @@ mod line;
 mod local;
 mod real;
 mod scheduler;
+mod security;
 
 pub use admin::Admin;
 pub use call::{Call, Pending};
@@ -56,6 +58,7 @@ pub use paramesh_messages::{
     Role, RowwiseAdagrad, Sgd, Status, TableStatus, Traffic,
 };
 pub use scheduler::{Scheduler, SchedulerBuilder};
+pub use security::Security;
 
 /// What `paramesh-sim` builds on. It is no part of the public API.
 #[doc(hidden)]

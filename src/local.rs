@@ -6,13 +6,16 @@ use std::time::Duration;
 use crate::line::PATIENCE;
 use crate::real::{detach, sleep};
 use crate::scheduler::cluster_setters;
-use crate::{Admin, Call, Controller, Error, Job, Result, Scheduler, SchedulerBuilder, ServerConfig, Status, setters};
+use crate::{
+    Admin, Call, Controller, Error, Job, Result, Scheduler, SchedulerBuilder, Security, ServerConfig, Status, setters,
+};
 
 /// A scheduler and servers on threads of this process, talking over loopback. It can be started from any thread or
 /// async task, and other processes can join it at [`LocalCluster::address`]. Dropping it ends the job.
 pub struct LocalCluster {
     address: String,
     job: String,
+    security: Security,
     admin: Admin,
     servers: Arc<Servers>,
     _scheduler: Scheduler,
@@ -75,17 +78,18 @@ impl LocalClusterBuilder {
     /// Returns once everything listens. The servers are named `server-0`, `server-1` and so on.
     pub fn start(self) -> Result<LocalCluster> {
         let (job, count) = (self.scheduler.options.job.clone(), self.scheduler.options.servers);
+        let security = self.scheduler.security.clone().map_or_else(Security::from_env, Ok)?;
         let scheduler = self.scheduler.start()?;
         let address = scheduler.address().to_string();
-        let mut config = ServerConfig::new(&address).job_name(&job).threads(self.threads);
+        let mut config = ServerConfig::new(&address).job_name(&job).threads(self.threads).security(security.clone());
         if let Some(bytes) = self.memory_limit_bytes {
             config = config.memory_limit(bytes);
         }
         let servers = Arc::new(Servers { config, started: Mutex::default() });
         servers.top_up(count, &Status::default())?;
-        let admin = Admin::connect(&address, PATIENCE)?;
+        let admin = Admin::connect_with(&address, PATIENCE, &security)?;
         detach(keep(Arc::downgrade(&servers), admin.clone()));
-        Ok(LocalCluster { address, job, admin, servers, _scheduler: scheduler })
+        Ok(LocalCluster { address, job, security, admin, servers, _scheduler: scheduler })
     }
 }
 
@@ -105,7 +109,8 @@ impl LocalCluster {
 
     /// Joins as the worker of `rank`. It does not wait for the other workers, so one thread can connect them all.
     pub fn connect(&self, rank: u32) -> Call<'static, Job> {
-        Job::builder(&self.address).job_name(&self.job).rank(rank).wait_for_workers(false).connect()
+        let builder = Job::builder(&self.address).job_name(&self.job).security(self.security.clone());
+        builder.rank(rank).wait_for_workers(false).connect()
     }
 
     /// For status, scaling and checkpoints. The servers that a scale-out announces are started for it.

@@ -13,7 +13,8 @@ use paramesh_messages::{MAX_PARTITIONS, Schedule, check_name};
 
 use crate::line::Host;
 use crate::real::{StateDir, Threads, absolute_url, accept, bind, open_storage, resolve};
-use crate::{Call, DEFAULT_JOB, Error, OnWorkerLoss, Result, setters};
+use crate::security::Credentials;
+use crate::{Call, DEFAULT_JOB, Error, OnWorkerLoss, Result, Security, setters};
 
 /// Each actor checks its deadlines every 50 ms, so a shorter timeout would evict healthy nodes.
 const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(250);
@@ -35,6 +36,7 @@ pub struct SchedulerBuilder {
     pub(crate) checkpoint_every: Option<Duration>,
     pub(crate) checkpoint_keep: u32,
     pub(crate) options: Options,
+    pub(crate) security: Option<Security>,
 }
 
 impl Scheduler {
@@ -54,7 +56,15 @@ impl Scheduler {
             resume: false,
         };
         let listen = "127.0.0.1:7400".into();
-        SchedulerBuilder { listen, state: None, checkpoint: None, checkpoint_every: None, checkpoint_keep: 3, options }
+        SchedulerBuilder {
+            listen,
+            state: None,
+            checkpoint: None,
+            checkpoint_every: None,
+            checkpoint_keep: 3,
+            options,
+            security: None,
+        }
     }
 
     /// Where it listens.
@@ -94,6 +104,8 @@ macro_rules! cluster_setters {
             on_worker_loss($crate::OnWorkerLoss) => $($path.)?options.on_worker_loss = on_worker_loss;
             /// Whether a new cluster starts from the newest checkpoint at `checkpoint`, if there is one.
             resume(bool) => $($path.)?options.resume = resume;
+            /// The token or certificates that every connection needs. Default: the environment's.
+            security($crate::Security) => $($path.)?security = Some(security);
             /// Where the scheduler listens.
             listen(impl Into<String>) => $($path.)?listen = listen.into();
             /// The directory or URL for timed checkpoints, and for `resume`.
@@ -167,8 +179,9 @@ impl SchedulerBuilder {
     pub fn start(self) -> Result<Scheduler> {
         let options = self.checked_options()?;
         let state = self.state.as_deref().map(StateDir::open).transpose()?;
-        let (listener, address) = bind(resolve(&self.listen)?[0])?;
-        let mut threads = Threads::owned();
+        let credentials = Credentials::load(self.security.as_ref())?;
+        let (listener, address) = bind(credentials.may_listen(resolve(&self.listen)?[0])?)?;
+        let mut threads = Threads::owned(credentials.clone());
         let exit = threads.exit();
         let run = async move |world: Rc<dyn World>| {
             let store: Rc<dyn StateStore> =
@@ -179,7 +192,7 @@ impl SchedulerBuilder {
             join3(
                 supervise(manager_mailbox, setup, world.clone(), exit.clone()),
                 supervise(scheduler_mailbox, SchedulerSetup { options, store, manager: manager.clone() }, world, exit),
-                accept(listener, manager.recipient()),
+                accept(listener, manager.recipient(), credentials),
             )
             .await;
         };

@@ -109,6 +109,7 @@ impl LaunchArgs {
             bail!(WrongCall("this process is a worker, and needs a COMMAND after --".into()));
         };
         let mut command = Command::new(program);
+        super::security::pass_on(&mut command);
         command.args(args).env("PARAMESH_SCHEDULER", scheduler).env("PARAMESH_JOB", &self.cluster.job);
         command.envs(assignment.rank.map(|rank| ("PARAMESH_RANK", rank.to_string())));
         command.envs(assignment.node_id.as_ref().map(|id| ("PARAMESH_NODE_ID", id)));

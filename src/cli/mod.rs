@@ -10,6 +10,7 @@ mod options;
 mod paddle;
 mod processes;
 mod run;
+mod security;
 mod signals;
 mod trainer;
 
@@ -31,6 +32,8 @@ struct Cli {
     log_format: logs::Format,
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    security: security::SecurityArgs,
 }
 
 #[derive(Subcommand)]
@@ -75,7 +78,8 @@ fn without_empty_variables(command: clap::Command) -> clap::Command {
 pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) -> u8 {
     let matches =
         without_empty_variables(Cli::command()).try_get_matches_from(launch::with_two_dashes(Vec::from_iter(args)));
-    let Cli { json, log_format, command } = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
+    let Cli { json, log_format, command, security } = match matches.and_then(|matches| Cli::from_arg_matches(&matches))
+    {
         Ok(cli) => cli,
         Err(error) => return report_usage(&error),
     };
@@ -87,7 +91,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) ->
     };
     logs::start(log_format, level);
 
-    let result = match command {
+    let result = security.adopt().and_then(|()| match command {
         Command::Scheduler(args) => nodes::scheduler(args),
         Command::Server(args) => nodes::server(args),
         Command::Train(args) => trainer::train(*args, json),
@@ -97,7 +101,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) ->
         Command::Export(args) => manage::export(args, json),
         Command::Bench(args) => bench::bench(args, program, json),
         Command::Manage(command) => manage::run(command, json),
-    };
+    });
     let Err(error) = result else { return 0 };
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
         return 0;

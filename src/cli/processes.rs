@@ -60,6 +60,7 @@ impl Launcher {
         inherited.for_each(|key| _ = command.env_remove(key));
         command.env("PARAMESH_LOG", std::env::var_os("PARAMESH_LOG").unwrap_or_else(|| self.log.into()));
         command.env("PARAMESH_LOG_FORMAT", if super::logs::is_json() { "json" } else { "text" });
+        super::security::pass_on(&mut command);
         // In a group of its own, Ctrl-C does not reach it before the workers have stopped.
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn();
         let mut process = Process(child.with_context(|| format!("cannot start a {role}"))?);

@@ -123,6 +123,7 @@ impl Supervisor {
             }
             Role::Worker(rank) => {
                 let mut worker = Command::new(&command[0]);
+                super::security::pass_on(&mut worker);
                 worker.args(&command[1..]).env("PARAMESH_SCHEDULER", listen).env("PARAMESH_RANK", rank.to_string());
                 Process(
                     worker

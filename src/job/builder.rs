@@ -14,7 +14,8 @@ use super::session::{Handle, Session, await_ready};
 use crate::convention::{Duty, Environment};
 use crate::line::{Host, Line, PATIENCE, agent_setup, spawn_actor};
 use crate::real::{Threads, resolve};
-use crate::{Call, DEFAULT_JOB, Error, Result, setters};
+use crate::security::Credentials;
+use crate::{Call, DEFAULT_JOB, Error, Result, Security, setters};
 
 /// How to join a cluster. See [`Job::builder`].
 #[derive(Debug, Clone)]
@@ -26,6 +27,7 @@ pub struct JobBuilder {
     observer: bool,
     wait_for_workers: bool,
     timeout: Option<Duration>,
+    security: Option<Security>,
     reads_env: bool,
     attempt: Option<u32>,
 }
@@ -40,6 +42,7 @@ impl JobBuilder {
             observer: false,
             wait_for_workers: true,
             timeout: None,
+            security: None,
             reads_env: false,
             attempt: None,
         }
@@ -95,6 +98,8 @@ impl JobBuilder {
     setters! {
         /// The scheduler's address.
         scheduler(impl Into<String>) => scheduler = scheduler.into();
+        /// The token or certificates to show. Default: the environment's.
+        security(Security) => security = Some(security);
         /// The rank to take. Without one, the worker gets a lost worker's rank, or else the next.
         rank(u32) => rank = Some(rank);
         /// The job's name, which must be the scheduler's. Default `paramesh`; an observer that gives none sees any job.
@@ -117,7 +122,8 @@ impl JobBuilder {
                 self.fill(Environment::REAL)?;
             }
             resolve(&self.scheduler)?;
-            let joining = self.connect_on(&mut Threads::default());
+            let credentials = Credentials::load(self.security.as_ref())?;
+            let joining = self.connect_on(&mut Threads::detached(credentials));
             joining.await
         })
     }

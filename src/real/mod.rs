@@ -1,12 +1,15 @@
 //! The real world: threads, TCP and storage.
 
 mod address;
+mod handshake;
 mod state_dir;
 mod storage;
 mod tcp;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
+pub mod tls;
 
 use std::rc::Rc;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
 pub use address::{advertised, bind, resolve, resolve_any};
@@ -18,9 +21,12 @@ pub use tcp::accept;
 use uuid::Uuid;
 
 use crate::line::{Host, Task};
+use crate::security::Credentials;
 use crate::{Error, Result};
 
-struct RealWorld;
+struct RealWorld {
+    credentials: Arc<Credentials>,
+}
 
 impl World for RealWorld {
     fn limits(&self) -> Limits {
@@ -32,7 +38,7 @@ impl World for RealWorld {
     }
 
     fn dial(&self, address: &str, inbox: Inbox) -> Link {
-        tcp::dial(address, inbox)
+        tcp::dial(address, inbox, self.credentials.clone())
     }
 
     fn storage(&self, url: &str) -> Result<Rc<dyn Storage>> {
@@ -46,8 +52,8 @@ pub fn random() -> u64 {
 }
 
 /// The threads of one node. Each has an actix system of its own, so it does not matter what thread starts them.
-#[derive(Default)]
 pub struct Threads {
+    credentials: Arc<Credentials>,
     exit: Exit,
     handles: Mutex<Vec<JoinHandle<()>>>,
     /// The process that they run in, unless they are to outlive this.
@@ -56,8 +62,15 @@ pub struct Threads {
 
 impl Threads {
     /// Dropping them ends the node, and waits until its ports are closed.
-    pub fn owned() -> Threads {
-        Threads { exit: Exit::default(), handles: Mutex::default(), owner: Some(std::process::id()) }
+    pub fn owned(credentials: Arc<Credentials>) -> Threads {
+        let mut threads = Threads::detached(credentials);
+        threads.owner = Some(std::process::id());
+        threads
+    }
+
+    /// They go on until the node exits.
+    pub fn detached(credentials: Arc<Credentials>) -> Threads {
+        Threads { credentials, exit: Exit::default(), handles: Mutex::default(), owner: None }
     }
 
     pub fn kill(&self) {
@@ -84,7 +97,7 @@ impl Drop for Threads {
 
 impl Host for Threads {
     fn limits(&self) -> Limits {
-        RealWorld.limits()
+        Limits::default()
     }
 
     fn identity(&mut self, role: Role) -> Identity {
@@ -111,11 +124,11 @@ impl Host for Threads {
             error
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
-        let exit = self.exit.clone();
+        let (exit, world) = (self.exit.clone(), RealWorld { credentials: self.credentials.clone() });
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             let system = actix_rt::System::with_tokio_rt(|| runtime);
             // As a task, so that waking it is not mistaken for a reason to poll the sockets.
-            let _ = system.block_on(async { exit.race(actix_rt::spawn(task(Rc::new(RealWorld)))).await });
+            let _ = system.block_on(async { exit.race(actix_rt::spawn(task(Rc::new(world)))).await });
             exit.finish(Err(Error::Failed("one of this node's threads has died".into())));
         });
         self.handles.get_mut().unwrap_or_else(PoisonError::into_inner).push(thread.map_err(failed)?);

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::SocketAddr;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
@@ -15,7 +16,10 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-/// How long a stranger may take to greet.
+use super::handshake::{self, Connection};
+use crate::security::Credentials;
+
+/// How long a stranger may take to greet and prove itself.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a frame may take once it has begun, and a second more for each megabyte.
 const FRAME_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,11 +30,13 @@ const READ_AHEAD_BYTES: usize = 4096;
 /// The most slices that one write takes.
 const MAX_SLICES: usize = 1024;
 
-enum Failure {
+pub enum Failure {
     /// The other end closed the link between frames.
     Ended,
     Io(io::Error),
     Wire(WireError),
+    /// The two ends' tokens or certificates do not match.
+    Denied(String),
     /// It stopped in the middle of something.
     Cut(&'static str),
 }
@@ -48,13 +54,18 @@ impl From<WireError> for Failure {
 }
 
 /// Delivers the messages of everyone who connects, for ever.
-pub async fn accept(listener: std::net::TcpListener, inbox: Inbox) {
+pub async fn accept(listener: std::net::TcpListener, inbox: Inbox, credentials: Arc<Credentials>) {
     let listener = TcpListener::from_std(listener).expect("the listener is non-blocking, and the runtime has I/O");
     loop {
         match listener.accept().await {
             Ok((stream, peer)) => {
                 let (link, outbox) = Link::new(peer.to_string());
-                actix_rt::spawn(run(async { Ok(stream) }, true, link, outbox, inbox.clone()));
+                let credentials = credentials.clone();
+                let opening = async move {
+                    let opening = timeout(GREETING_TIMEOUT, handshake::open(stream, true, &credentials));
+                    opening.await.map_err(|_| Failure::Cut("it did not greet"))?
+                };
+                actix_rt::spawn(run(opening, true, link, outbox, inbox.clone()));
             }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
@@ -64,13 +75,16 @@ pub async fn accept(listener: std::net::TcpListener, inbox: Inbox) {
     }
 }
 
-pub fn dial(address: &str, inbox: Inbox) -> Link {
+pub fn dial(address: &str, inbox: Inbox, credentials: Arc<Credentials>) -> Link {
     let (link, outbox) = Link::new(address.into());
-    actix_rt::spawn(run(connect(address.to_owned()), false, link.clone(), outbox, inbox));
+    let address = address.to_owned();
+    // A dialer's owner has deadlines of its own, which allow for a paused peer.
+    let opening = async move { handshake::open(connect(&address).await?, false, &credentials).await };
+    actix_rt::spawn(run(opening, false, link.clone(), outbox, inbox));
     link
 }
 
-async fn connect(address: String) -> io::Result<TcpStream> {
+async fn connect(address: &str) -> io::Result<TcpStream> {
     let mut failure = io::Error::from(ErrorKind::NotFound);
     let mut found: Vec<_> = tokio::net::lookup_host(address).await?.collect();
     found.sort_by_key(SocketAddr::is_ipv6);
@@ -87,21 +101,17 @@ async fn connect(address: String) -> io::Result<TcpStream> {
 }
 
 async fn run(
-    stream: impl Future<Output = io::Result<TcpStream>>,
+    opening: impl Future<Output = Result<Connection, Failure>>,
     accepted: bool,
     link: Link,
     outbox: Outbox,
     inbox: Inbox,
 ) {
     let talk = async {
-        let mut stream = stream.await?;
-        stream.set_nodelay(true)?;
-        // A peer whose machine vanished never closes its end.
-        socket2::SockRef::from(&stream).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(FRAME_TIMEOUT))?;
-        let (reader, writer) = stream.split();
-        let gate = Gate::default();
-        let reading = read(reader, accepted.then_some(&gate), &link, &inbox);
-        select(pin!(write(writer, outbox, &gate)), pin!(reading)).await.factor_first().0
+        match opening.await? {
+            Connection::Plain(mut stream) => exchange(stream.split(), accepted, &link, outbox, &inbox).await,
+            Connection::Encrypted(stream) => exchange(tokio::io::split(stream), accepted, &link, outbox, &inbox).await,
+        }
     };
     let abandoned = async {
         link.closing().await;
@@ -111,19 +121,35 @@ async fn run(
         Either::Left((Err(failure), _)) => failure,
         _ => Failure::Ended,
     };
-    let stranger = accepted && matches!(failure, Failure::Wire(_) | Failure::Cut(_));
+    let stranger = accepted && matches!(failure, Failure::Wire(_) | Failure::Denied(_) | Failure::Cut(_));
     let closure = match failure {
         Failure::Ended => Closure::Broken("the connection was closed".into()),
+        Failure::Io(error) if error.kind() == ErrorKind::UnexpectedEof => {
+            Closure::Broken("the connection was closed".into())
+        }
         Failure::Io(error) if error.kind() == ErrorKind::ConnectionRefused => Closure::Refused,
         Failure::Io(error) => Closure::Broken(error.to_string()),
         Failure::Wire(error @ (WireError::Foreign | WireError::Version(_))) => Closure::Incompatible(error.to_string()),
         Failure::Wire(error) => Closure::Broken(error.to_string()),
+        Failure::Denied(reason) => Closure::Incompatible(reason),
         Failure::Cut(reason) => Closure::Broken(reason.into()),
     };
     if stranger {
         tracing::warn!("closed the connection from {}: {closure}", link.peer());
     }
     inbox.do_send(Envelope(Event::Closed(link, closure)));
+}
+
+async fn exchange(
+    (reader, writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+    accepted: bool,
+    link: &Link,
+    outbox: Outbox,
+    inbox: &Inbox,
+) -> Result<(), Failure> {
+    let gate = Gate::default();
+    let reading = read(reader, accepted.then_some(&gate), link, inbox);
+    select(pin!(write(writer, outbox, &gate)), pin!(reading)).await.factor_first().0
 }
 
 /// Shut while the writer waits for the socket. The accepting end then reads no more requests, so answers cannot pile
@@ -135,7 +161,6 @@ struct Gate {
 }
 
 async fn write(mut writer: impl AsyncWrite + Unpin, mut outbox: Outbox, gate: &Gate) -> Result<(), Failure> {
-    writer.write_all(&wire::greeting()).await?;
     let (mut messages, mut frames) = (Vec::new(), Vec::new());
     loop {
         outbox.recv_many(&mut messages, 64).await;
@@ -150,6 +175,7 @@ async fn write(mut writer: impl AsyncWrite + Unpin, mut outbox: Outbox, gate: &G
                 IoSlice::advance_slices(&mut slices, written);
             }
         }
+        writer.flush().await?;
         frames.clear();
         gate.shut.set(false);
         gate.opened.notify_one();
@@ -163,9 +189,6 @@ async fn write(mut writer: impl AsyncWrite + Unpin, mut outbox: Outbox, gate: &G
 
 async fn read(reader: impl AsyncRead + Unpin, gate: Option<&Gate>, link: &Link, inbox: &Inbox) -> Result<(), Failure> {
     let mut reader = BufReader::with_capacity(READ_AHEAD_BYTES, reader);
-    // A dialer's owner has deadlines of its own, which allow for a paused peer.
-    let patience = if gate.is_some() { GREETING_TIMEOUT } else { Duration::MAX };
-    timeout(patience, read_greeting(&mut reader)).await.map_err(|_| Failure::Cut("it did not greet"))??;
     let mut header = Vec::new();
     loop {
         let mut prefix = [0; wire::PREFIX_BYTES];
@@ -181,18 +204,6 @@ async fn read(reader: impl AsyncRead + Unpin, gate: Option<&Gate>, link: &Link, 
             gate.opened.notified().await;
         }
     }
-}
-
-async fn read_greeting(reader: &mut (impl AsyncRead + Unpin)) -> Result<(), Failure> {
-    let (mut greeting, mut received) = ([0; wire::ALIGNMENT], 0);
-    while received < greeting.len() {
-        match reader.read(&mut greeting[received..]).await? {
-            0 => return Err(Failure::Ended),
-            count => received += count,
-        }
-        wire::check_greeting(&greeting[..received])?;
-    }
-    Ok(())
 }
 
 async fn fill(reader: &mut (impl AsyncRead + Unpin), buffer: &mut [u8]) -> Result<(), Failure> {

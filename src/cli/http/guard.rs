@@ -1,8 +1,10 @@
-//! Keeping other sites' pages, open in an operator's browser, away from the management routes.
+//! Keeping strangers, and other sites' pages in an operator's browser, away from the management routes.
 
+use hmac_sha256::Hash;
 use hyper::header::{self, HeaderMap};
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
+use subtle::ConstantTimeEq;
 use url::{Host, Url};
 
 use super::Refusal;
@@ -41,4 +43,16 @@ pub fn check_deliberate(head: &Parts) -> Result<(), Refusal> {
         return forbid("a browser must use POST for this route");
     }
     Ok(())
+}
+
+pub fn check_token(headers: &HeaderMap, token: Option<&str>) -> Result<(), Refusal> {
+    let Some(token) = token else { return Ok(()) };
+    let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("Bearer ".len()));
+    let given =
+        given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map(|(_, given)| given.trim_ascii());
+    // As hashes, so that the time taken tells nothing of its length either.
+    if given.is_some_and(|given| Hash::hash(given).ct_eq(&Hash::hash(token.as_bytes())).into()) {
+        return Ok(());
+    }
+    Err(Refusal(StatusCode::UNAUTHORIZED, "this route needs the cluster's token, as a bearer token".into()))
 }

@@ -23,11 +23,13 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use paramesh::{Admin, ClusterState, Error, Scheduler, Status};
 use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::real::{bind, resolve};
+use crate::security::Credentials;
 
 /// The value of `--http` for no HTTP at all.
 pub const OFF: &str = "off";
@@ -51,6 +53,7 @@ struct Site {
     admin: Admin,
     history: Mutex<History>,
     on_loopback: bool,
+    credentials: Arc<Credentials>,
     /// Held from a management route's look at the state until it has acted on that.
     managing: tokio::sync::Mutex<()>,
 }
@@ -70,11 +73,13 @@ pub fn start(address: &str, scheduler: &Scheduler) -> Result<Option<SocketAddr>>
     if address == OFF {
         return Ok(None);
     }
-    let (listener, bound) = resolve(address).and_then(|found| bind(found[0])).context("--http")?;
+    let credentials = Credentials::load(None)?;
+    let (listener, bound) =
+        resolve(address).and_then(|found| bind(credentials.may_listen(found[0])?)).context("--http")?;
     // Each request has a deadline of its own.
     let admin = Admin::connect(&scheduler.address().to_string(), Duration::from_secs(u32::MAX.into()))?;
-    let site = Site { admin, history: Mutex::default(), on_loopback: bound.ip().is_loopback(), managing: ().into() };
-    let site = Arc::new(site);
+    let on_loopback = bound.ip().is_loopback();
+    let site = Arc::new(Site { admin, history: Mutex::default(), on_loopback, credentials, managing: ().into() });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = {
         let _inside = runtime.enter();
@@ -105,6 +110,9 @@ impl Refusal {
     fn into_response(self) -> Response {
         let mut response = respond_json(json!({ "code": "1", "error_message": self.1 }));
         *response.status_mut() = self.0;
+        if self.0 == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
         response
     }
 }
@@ -124,7 +132,7 @@ impl Site {
         while let Ok(permit) = room.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    let serving = timeout(CONNECTION_TIMEOUT, self.clone().serve(stream));
+                    let serving = timeout(CONNECTION_TIMEOUT, self.clone().open(stream));
                     tokio::spawn(async { drop((serving.await, permit)) });
                 }
                 Err(error) => {
@@ -135,9 +143,17 @@ impl Site {
         }
     }
 
-    async fn serve(self: Arc<Site>, stream: TcpStream) {
+    async fn open(self: Arc<Site>, stream: TcpStream) {
+        let Some(tls) = &self.credentials.tls else { return self.serve(stream, true).await };
+        if let Ok(Ok((stream, certified))) = timeout(REQUEST_TIMEOUT, tls.accept_http(stream)).await {
+            self.serve(stream, certified).await;
+        }
+    }
+
+    /// A client that is not `admitted` may use only the probes.
+    async fn serve(&self, stream: impl AsyncRead + AsyncWrite + Unpin, admitted: bool) {
         let service = service_fn(|request| async {
-            Ok::<_, Infallible>(self.route(request).await.unwrap_or_else(Refusal::into_response))
+            Ok::<_, Infallible>(self.route(request, admitted).await.unwrap_or_else(Refusal::into_response))
         });
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT).keep_alive(false).half_close(true);
@@ -149,9 +165,12 @@ impl Site {
         timeout(STATUS_TIMEOUT, self.admin.status()).await.map_err(silent)?
     }
 
-    async fn route(&self, request: Request<Incoming>) -> Result<Response, Refusal> {
+    async fn route(&self, request: Request<Incoming>, admitted: bool) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
         let (method, path) = (head.method.as_str(), head.uri.path());
+        if !admitted && !matches!(path, "/healthz" | "/readyz") {
+            return Err(Refusal(StatusCode::FORBIDDEN, "this route needs a client certificate".into()));
+        }
         let (methods, manages): (&[_], _) = match path {
             "/scaleout" | "/scalein" => (&["POST"], true),
             "/scaleoutRollback" => (&["GET", "POST"], true),
@@ -167,6 +186,7 @@ impl Site {
         if manages {
             guard::check_origin(&head.headers, self.on_loopback)?;
             guard::check_deliberate(&head)?;
+            guard::check_token(&head.headers, self.credentials.token.as_deref())?;
             let body = read(body).await?;
             let _alone = self.managing.lock().await;
             let message = mindspore::manage(&self.admin, &self.status().await?, path, &body).await?;

@@ -2,6 +2,8 @@
 
 mod http;
 mod launch;
+#[cfg(feature = "tls")]
+mod security;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Output, Stdio};

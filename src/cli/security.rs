@@ -1,0 +1,51 @@
+//! The flags for tokens and TLS, which every command takes.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+use clap::Args;
+
+use crate::security::{FROM_COMMAND_LINE, Given, TLS_VARIABLES};
+
+// The variables are not clap's to read: it would show their values in `--help`, and let them conflict with flags.
+#[derive(Args)]
+#[command(next_help_heading = "Security")]
+pub struct SecurityArgs {
+    /// A secret that all nodes share; other users of this machine can see a flag [env: PARAMESH_TOKEN]
+    #[arg(long, global = true, value_name = "SECRET", allow_hyphen_values = true)]
+    token: Option<String>,
+    /// A file that holds the token [env: PARAMESH_TOKEN_FILE]
+    #[arg(long, global = true, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// This node's certificate, for mutual TLS on every connection [env: PARAMESH_TLS_CERT]
+    #[arg(long, global = true, value_name = "PEM")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key [env: PARAMESH_TLS_KEY]
+    #[arg(long, global = true, value_name = "PEM")]
+    tls_key: Option<PathBuf>,
+    /// The authority that has signed all nodes' certificates [env: PARAMESH_TLS_CA]
+    #[arg(long, global = true, value_name = "PEM")]
+    tls_ca: Option<PathBuf>,
+    /// Listen beyond loopback even with no token and no TLS [env: PARAMESH_INSECURE]
+    #[arg(long, global = true)]
+    insecure: bool,
+}
+
+impl SecurityArgs {
+    /// Makes them the settings of every node that this process starts.
+    pub fn adopt(self) -> Result<()> {
+        let SecurityArgs { token, token_file, tls_cert, tls_key, tls_ca, insecure } = self;
+        let given = Given { token, token_file, tls: [tls_cert, tls_key, tls_ca], insecure };
+        let _ = FROM_COMMAND_LINE.set(given.or_env()?.check()?);
+        Ok(())
+    }
+}
+
+/// Gives a child process the same settings, where other users cannot read them.
+pub fn pass_on(command: &mut Command) {
+    let Some(security) = FROM_COMMAND_LINE.get() else { return };
+    command.env_remove("PARAMESH_TOKEN_FILE").envs(security.token.as_ref().map(|token| ("PARAMESH_TOKEN", token)));
+    let paths = security.tls.iter().flatten().map(|path| std::path::absolute(path).unwrap_or_else(|_| path.clone()));
+    command.envs(TLS_VARIABLES.into_iter().zip(paths)).envs(security.insecure.then_some(("PARAMESH_INSECURE", "1")));
+}

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use paramesh_actors::agent::AgentSetup;
 use paramesh_actors::mailbox;
-use paramesh_messages::{Ask, Purpose, Role};
+use paramesh_messages::{Answer, Ask, Purpose, Role};
 
 use crate::checkpoint::passed;
-use crate::line::{Host, Line, agent_setup, spawn_actor};
+use crate::line::{Host, Line, agent_setup, spawn_actor, unexpected};
 use crate::real::{Threads, absolute_url, random, resolve, sleep};
 use crate::security::Credentials;
-use crate::{Call, Checkpoint, Error, Result, Security, Status};
+use crate::{Call, Checkpoint, Error, Result, Security, Stacks, Status};
 
 /// An operator's handle on a cluster. It takes no part in the job, and works before the cluster has formed.
 #[derive(Clone)]
@@ -48,6 +48,16 @@ impl Admin {
 
     pub fn status(&self) -> Call<'_, Status> {
         Call::new(self.line.status())
+    }
+
+    /// What the actors and threads of a node, or of `scheduler`, are doing. A node answers even if a shard of it is stuck.
+    pub fn stacks<'a>(&'a self, node_id: &'a str) -> Call<'a, Stacks> {
+        Call::new(async move {
+            match self.line.ask(Ask::Stacks(node_id.into())).await? {
+                Answer::Stacks(stacks) => Ok(*stacks),
+                other => Err(unexpected(&other)),
+            }
+        })
     }
 
     /// Waits until the cluster is ready, nothing is moving and every partition has all its copies. `progress` sees

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use actix::{Addr, Context};
+use actix::{Addr, AsyncContext, Context};
 use paramesh_messages::{
     Answer, Ask, Endpoint, Error, Heartbeat, Identity, Message, Notice, Rank, Registration, Result, ShardReport,
     Upcall, View, list,
@@ -227,7 +227,7 @@ impl NodeAgent {
         }));
     }
 
-    fn on_event(&mut self, event: Event, _: &mut Context<Self>) {
+    fn on_event(&mut self, event: Event, context: &mut Context<Self>) {
         let (Event::Message(link, _) | Event::Closed(link, _)) = &event;
         if self.link.as_deref() != Some(link) {
             return;
@@ -244,7 +244,7 @@ impl NodeAgent {
                 self.heard_at = self.base.now;
                 match message {
                     Message::View(view) => self.on_view(view),
-                    Message::ToNode(notice) => self.on_notice(*notice),
+                    Message::ToNode(notice) => self.on_notice(*notice, context),
                     _ => {
                         let scheduler = &self.base.setup.scheduler;
                         self.base.exit.finish(Err(Error::Refused(format!("{scheduler} is a server, not a scheduler"))));
@@ -269,9 +269,16 @@ impl NodeAgent {
         }
     }
 
-    fn on_notice(&mut self, notice: Notice) {
+    fn on_notice(&mut self, notice: Notice, context: &mut Context<Self>) {
         match notice {
             Notice::Heard => {}
+            Notice::WantStacks => {
+                let (link, stacks) = (self.link.as_deref().cloned(), self.base.world.stacks());
+                context.spawn(actix::fut::wrap_future(async move {
+                    let stacks = Box::new(stacks.await);
+                    link.inspect(|link| link.send(Upcall::Stacks(stacks)));
+                }));
+            }
             Notice::Welcome(admission) => {
                 (self.welcomed, self.cluster) = (true, Some(self.view.cluster));
                 self.base.setup.client.as_ref().inspect(|client| client.do_send(Envelope(admission)));

@@ -3,6 +3,7 @@
 //!
 //! This crate is private to Paramesh and changes without notice. Depend on `paramesh` instead.
 
+mod activity;
 pub mod agent;
 pub mod checkpoint;
 pub mod client;
@@ -16,6 +17,7 @@ pub mod shard;
 mod supervision;
 mod world;
 
+pub use activity::Activity;
 pub use agent::NodeAgent;
 pub use client::WorkerClient;
 pub use link::{Closure, Event, Inbox, Link, Outbox};

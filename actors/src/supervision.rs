@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::probe::{Branch, reached};
-use crate::{Limits, World};
+use crate::{Activity, Limits, World};
 
 /// An actor that has panicked this many times ends its node.
 pub const MAX_ATTEMPTS: u32 = 4;
@@ -58,6 +58,7 @@ pub struct Base<A: Part> {
     /// blame the others for its own silence (CALM).
     pub(crate) now: Duration,
     last_tick: Instant,
+    pub(crate) activity: Option<Activity>,
 }
 
 impl<A: Part> Base<A> {
@@ -71,6 +72,7 @@ impl<A: Part> Base<A> {
             attempt: self.attempt + 1,
             now: Duration::ZERO,
             last_tick: Instant::now(),
+            activity: self.activity.clone(),
         }
     }
 }
@@ -81,6 +83,7 @@ pub(crate) fn schedule_tick<A: Part>(actor: &mut A, context: &mut Context<A>) {
         let elapsed = (now - base.last_tick).min(2 * base.limits.tick);
         base.last_tick = now;
         base.now += elapsed;
+        let _busy = base.activity.as_ref().map(|activity| activity.begin("tick", &()));
         actor.tick(elapsed, context);
         schedule_tick(actor, context);
     });
@@ -116,6 +119,7 @@ macro_rules! actor {
             type Result = ();
 
             fn handle(&mut self, message: $crate::Envelope<$message>, context: &mut Self::Context) {
+                let _busy = self.base.activity.as_ref().map(|activity| activity.begin(stringify!($method), &message.0));
                 self.$method(message.0, context);
             }
         })*
@@ -146,7 +150,18 @@ impl<A: Part> Drop for Running<A> {
 pub async fn supervise<A: Part>(mailbox: Mailbox<A>, setup: A::Setup, world: Rc<dyn World>, exit: Exit) {
     let context = Context::with_receiver(mailbox.0);
     let (limits, address, last_tick) = (world.limits(), context.address(), Instant::now());
-    let base = Base { setup, world, limits, address, exit: exit.clone(), attempt: 1, now: Duration::ZERO, last_tick };
+    let activity = world.watch(A::NAME);
+    let base = Base {
+        setup,
+        world,
+        limits,
+        address,
+        exit: exit.clone(),
+        attempt: 1,
+        now: Duration::ZERO,
+        last_tick,
+        activity,
+    };
     let mut running = Running(context.into_future(A::new(base)));
     let attempts = async {
         for attempt in 1..=MAX_ATTEMPTS {

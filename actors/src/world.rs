@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
-use paramesh_messages::Result;
+use paramesh_messages::{Result, Stacks};
 
-use crate::{Inbox, Link};
+use crate::{Activity, Inbox, Link};
 
 /// One thread's way to the network, to storage and to chance.
 pub trait World {
@@ -18,6 +18,16 @@ pub trait World {
     /// Returns at once. Messages queue until the link is up, and a failure arrives as [`crate::Event::Closed`].
     fn dial(&self, address: &str, inbox: Inbox) -> Link;
     fn storage(&self, url: &str) -> Result<Rc<dyn Storage>>;
+
+    /// Where an actor of this thread should note what it is doing, if anyone may want to know.
+    fn watch(&self, _actor: &'static str) -> Option<Activity> {
+        None
+    }
+
+    /// What all the actors and threads of this node are doing.
+    fn stacks(&self) -> LocalBoxFuture<'static, Stacks> {
+        Box::pin(std::future::ready(Stacks::default()))
+    }
 }
 
 /// Sizes and periods that the simulator shrinks, to reach the cases at their edges.

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Declaration, Epoch, Error, Holder, Member, PartitionId, Rank, Result, ShardId, Status, Step, TableDef, TableId,
-    Traffic,
+    Declaration, Epoch, Error, Holder, Member, PartitionId, Rank, Result, ShardId, Stacks, Status, Step, TableDef,
+    TableId, Traffic,
 };
 
 /// The most that a worker may store in a checkpoint as its own `state`.
@@ -29,6 +29,7 @@ pub enum Upcall {
     Goodbye {
         finished: bool,
     },
+    Stacks(Box<Stacks>),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -42,6 +43,7 @@ pub enum Notice {
     },
     /// The node is no longer, or was never, part of the cluster.
     Dismissed(Result<()>),
+    WantStacks,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -209,6 +211,8 @@ pub enum Ask {
     Drain,
     Evict(String),
     Stop,
+    /// Of the node with this id.
+    Stacks(String),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -240,6 +244,7 @@ pub struct Schedule {
 pub enum Answer {
     Done,
     Status(Box<Status>),
+    Stacks(Box<Stacks>),
     Table {
         def: Arc<TableDef>,
         /// The asker has to write the first values.

@@ -174,3 +174,25 @@ impl Traffic {
         (self.rows, self.seconds) = (self.rows + other.rows, self.seconds + other.seconds);
     }
 }
+
+/// What one node is doing at this moment.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stacks {
+    pub actors: Vec<ActorStatus>,
+    /// The native stack of each thread of its process, as text, or why there are none.
+    pub threads: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ActorStatus {
+    pub actor: String,
+    pub thread: String,
+    /// The message that it is handling, or else the last one. A healthy actor has a `tick` 20 times a second.
+    pub message: String,
+    /// Whether it is still handling that.
+    pub busy: bool,
+    /// How long ago it began on that.
+    pub age_seconds: f64,
+}

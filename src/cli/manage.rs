@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use humantime::parse_duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use paramesh::{Admin, Checkpoint, Role, Status, StoredCheckpoint};
+use paramesh::{Admin, Checkpoint, Role, Stacks, Status, StoredCheckpoint};
 use serde_json::json;
 
 use super::print;
@@ -38,6 +38,15 @@ pub enum Command {
         /// Fail after this long
         #[arg(long, value_name = "D", default_value = "300s", value_parser = parse_duration)]
         timeout: Duration,
+    },
+    /// Show what each actor of a node is handling, and the native stacks of its threads
+    #[command(after_help = "Native stacks need eu-stack, of the package elfutils, on that node.\n\n\
+        Example:\n  paramesh stacks server-0")]
+    Stacks {
+        #[command(flatten)]
+        target: Target,
+        /// Its id, as `status` shows it, or `scheduler`
+        node: String,
     },
     /// Announce more servers; it is rolled back if they do not all come
     #[command(after_help = "Example:\n  paramesh scale-out --to 4 && paramesh wait")]
@@ -114,6 +123,10 @@ pub fn run(command: Command, json: bool) -> Result<()> {
             };
             let status = Admin::connect(&target.scheduler, timeout)?.settled(timeout, progress).wait()?;
             if json { print(json!(status)) } else { print(headline(&status)) }
+        }
+        Command::Stacks { target, node } => {
+            let stacks = connect(&target)?.stacks(&node).wait()?;
+            if json { print(json!(stacks)) } else { print(render_stacks(&stacks)) }
         }
         Command::ScaleOut { target, to } => {
             connect(&target)?.scale_out(to).wait()?;
@@ -230,6 +243,15 @@ fn render(status: &Status) -> String {
     });
     lines.extend(columns(&["TABLE", "KIND", "SHAPE", "CONSISTENCY", "ROWS"], tables));
     lines.join("\n")
+}
+
+fn render_stacks(stacks: &Stacks) -> String {
+    let actors = stacks.actors.iter().map(|actor| {
+        let (state, age) = (if actor.busy { "handling" } else { "done" }, format!("{:.3}s", actor.age_seconds));
+        vec![actor.actor.clone(), actor.thread.clone(), actor.message.clone(), state.into(), age]
+    });
+    let table = columns(&["ACTOR", "THREAD", "MESSAGE", "STATE", "AGE"], actors).into_iter().skip(1);
+    table.chain([String::new()]).chain(stacks.threads.lines().map(text)).collect::<Vec<_>>().join("\n")
 }
 
 /// A blank line and then aligned columns, or nothing if there are no rows.

@@ -2,6 +2,7 @@
 
 mod address;
 mod handshake;
+mod stacks;
 mod state_dir;
 mod storage;
 mod tcp;
@@ -13,8 +14,9 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
 pub use address::{advertised, bind, resolve, resolve_any};
-use paramesh_actors::{Exit, Inbox, Limits, Link, Storage, World};
-use paramesh_messages::{Identity, Role};
+use futures_util::future::LocalBoxFuture;
+use paramesh_actors::{Activity, Exit, Inbox, Limits, Link, Storage, World};
+use paramesh_messages::{Identity, Role, Stacks};
 pub use state_dir::StateDir;
 pub use storage::{absolute_url, open_storage};
 pub use tcp::accept;
@@ -25,6 +27,7 @@ use crate::security::Credentials;
 use crate::{Error, Result};
 
 struct RealWorld {
+    actors: stacks::Actors,
     credentials: Arc<Credentials>,
 }
 
@@ -44,6 +47,14 @@ impl World for RealWorld {
     fn storage(&self, url: &str) -> Result<Rc<dyn Storage>> {
         open_storage(url)
     }
+
+    fn watch(&self, actor: &'static str) -> Option<Activity> {
+        Some(self.actors.add(actor))
+    }
+
+    fn stacks(&self) -> LocalBoxFuture<'static, Stacks> {
+        Box::pin(self.actors.clone().stacks())
+    }
 }
 
 pub fn random() -> u64 {
@@ -53,6 +64,7 @@ pub fn random() -> u64 {
 
 /// The threads of one node. Each has an actix system of its own, so it does not matter what thread starts them.
 pub struct Threads {
+    actors: stacks::Actors,
     credentials: Arc<Credentials>,
     exit: Exit,
     handles: Mutex<Vec<JoinHandle<()>>>,
@@ -70,7 +82,13 @@ impl Threads {
 
     /// They go on until the node exits.
     pub fn detached(credentials: Arc<Credentials>) -> Threads {
-        Threads { credentials, exit: Exit::default(), handles: Mutex::default(), owner: None }
+        Threads {
+            actors: Default::default(),
+            credentials,
+            exit: Exit::default(),
+            handles: Mutex::default(),
+            owner: None,
+        }
     }
 
     pub fn kill(&self) {
@@ -124,7 +142,8 @@ impl Host for Threads {
             error
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
-        let (exit, world) = (self.exit.clone(), RealWorld { credentials: self.credentials.clone() });
+        let (exit, world) =
+            (self.exit.clone(), RealWorld { actors: self.actors.clone(), credentials: self.credentials.clone() });
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             let system = actix_rt::System::with_tokio_rt(|| runtime);
             // As a task, so that waking it is not mistaken for a reason to poll the sockets.

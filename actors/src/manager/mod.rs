@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use actix::{Addr, Context};
 use admission::Applicant;
-use paramesh_messages::{Ask, Epoch, Heartbeat, Identity, Message, Notice, Reply, Request, Role, ShardId, Upcall};
+use paramesh_messages::{
+    Ask, Epoch, Heartbeat, Identity, Message, Notice, Reply, Request, Role, ShardId, Stacks, Upcall,
+};
 pub use roster::{MAX_NODES, Node, Roster, Standing};
 use uuid::Uuid;
 
@@ -86,6 +88,7 @@ pub enum NewsItem {
     Detached(Link),
     Heard(String, Heartbeat),
     Asked(Link, u64, Ask),
+    Stacks(Link, Box<Stacks>),
 }
 
 actor!(NodeManager {
@@ -261,6 +264,7 @@ impl NodeManager {
             }
             (Stage::Applying(_), _) => {}
             (Stage::Admitted(_), Upcall::Ask { id, ask }) => self.tell(NewsItem::Asked(link, id, ask)),
+            (Stage::Admitted(_), Upcall::Stacks(stacks)) => self.tell(NewsItem::Stacks(link, stacks)),
             // It has seen a new generation, which the heartbeat that follows says too.
             (Stage::Admitted(_), Upcall::Register(_)) => {}
             (Stage::Admitted(identity), upcall) => {

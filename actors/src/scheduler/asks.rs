@@ -97,7 +97,7 @@ impl Cluster {
         };
         let step_timeout = self.options.step_timeout;
         match &pending.ask {
-            Ask::Status => unreachable!("it is answered on arrival"),
+            Ask::Status | Ask::Stacks(_) => unreachable!("it is dealt with on arrival"),
             Ask::Open(name) => {
                 let config = &self.state.view.config;
                 let Some(def) = config.named(name) else {

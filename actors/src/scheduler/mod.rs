@@ -13,6 +13,7 @@ mod placement;
 mod planner;
 mod scaling;
 mod seats;
+mod stacks;
 mod state;
 mod status;
 
@@ -26,7 +27,7 @@ use bytes::Bytes;
 use cluster::{Cluster, Effect};
 pub(crate) use leases::Leases;
 use operations::{Errand, Operator};
-use paramesh_messages::{Admission, Epoch, Error, Identity, Message, Notice, Result, Role, View};
+use paramesh_messages::{Admission, Ask, Epoch, Error, Identity, Message, Notice, Result, Role, View};
 pub use state::{OnWorkerLoss, Options, State};
 
 use crate::manager::{Dismiss, News, NewsItem, Recover};
@@ -46,6 +47,7 @@ pub struct Scheduler {
     /// What waits for the next save.
     unsaved: Vec<(Link, Notice)>,
     ended_at: Option<Duration>,
+    inquiries: Vec<stacks::Inquiry>,
 }
 
 #[derive(Clone)]
@@ -90,6 +92,7 @@ impl Part for Scheduler {
             saving: None,
             unsaved: Vec::new(),
             ended_at: None,
+            inquiries: Vec::new(),
         }
     }
 
@@ -110,6 +113,7 @@ impl Part for Scheduler {
             self.save(context);
         }
         self.settle(context);
+        self.check_inquiries();
         // Nodes that are between links get a moment to hear of the end.
         if let Some((at, (view, state))) = self.ended_at.zip(self.saved.as_ref()) {
             let untold =
@@ -161,6 +165,8 @@ impl Scheduler {
                     return;
                 }
             }
+            NewsItem::Asked(link, id, Ask::Stacks(node)) => return self.ask_for_stacks(link, id, node, context),
+            NewsItem::Stacks(link, stacks) => return self.on_stacks(&link, &stacks),
             NewsItem::Asked(link, id, ask) => {
                 let Some(listener) = self.listeners.get(&link.id()) else { return };
                 cluster.ask(link, id, &listener.identity, ask);

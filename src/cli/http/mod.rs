@@ -209,6 +209,13 @@ impl Site {
                 let history = self.history.lock().unwrap_or_else(PoisonError::into_inner);
                 respond_json(json!({ "status": status, "samples": history.samples, "events": history.events }))
             }
+            "/api/stacks" => {
+                guard::check_origin(&head.headers, self.on_loopback)?;
+                guard::check_token(&head.headers, self.credentials.token.as_deref())?;
+                let mut query = url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+                let node = query.find(|(name, _)| name == "node").unwrap_or_default().1;
+                respond_json(json!(self.admin.stacks(&node).await?))
+            }
             "/state" => respond_json(mindspore::state(&self.status().await?)),
             "/nodes" => respond_json(mindspore::nodes(&self.status().await?)),
             _ => return Err(Refusal(StatusCode::NOT_FOUND, "there is no such route".into())),

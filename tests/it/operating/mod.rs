@@ -4,6 +4,7 @@ mod http;
 mod launch;
 #[cfg(feature = "tls")]
 mod security;
+mod stacks;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Output, Stdio};

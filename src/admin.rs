@@ -9,7 +9,7 @@ use paramesh_messages::{Answer, Ask, Purpose, Role};
 
 use crate::checkpoint::passed;
 use crate::line::{Host, Line, agent_setup, spawn_actor, unexpected};
-use crate::real::{Threads, absolute_url, random, resolve, sleep};
+use crate::real::{Threads, absolute_url, random, resolve_any, sleep};
 use crate::security::Credentials;
 use crate::{Call, Checkpoint, Error, Result, Security, Stacks, Status};
 
@@ -28,7 +28,7 @@ impl Admin {
 
     /// The same, with a token or certificates other than the environment's.
     pub fn connect_with(scheduler: &str, patience: Duration, security: &Security) -> Result<Admin> {
-        resolve(scheduler)?;
+        resolve_any(scheduler)?;
         let mut threads = Threads::owned(Credentials::load(Some(security))?);
         let admin = Admin::connect_on(&mut threads, scheduler, patience)?;
         Ok(Admin { _threads: Some(Arc::new(threads)), ..admin })

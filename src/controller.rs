@@ -12,7 +12,7 @@ use paramesh_messages::{Rank, Role, check_name};
 use serde::Deserialize;
 
 use crate::line::{Host, PATIENCE, agent_setup, spawn_actor};
-use crate::real::{Threads, accept, advertised, bind, resolve};
+use crate::real::{Threads, accept, advertised, bind, resolve, resolve_any};
 use crate::security::{Credentials, Given};
 use crate::{Call, DEFAULT_JOB, Error, Result, Security, setters};
 
@@ -133,7 +133,7 @@ impl ServerConfig {
     }
 
     setters! {
-        /// The scheduler's address.
+        /// The scheduler's address, or those of several with commas between.
         scheduler(impl Into<String>) => scheduler = Some(scheduler.into());
         /// The addresses to listen on. Shard `i` of each takes its port plus `i`, or any free port if that is 0.
         /// Default `127.0.0.1:0`.
@@ -172,7 +172,7 @@ impl Controller {
             .scheduler
             .as_deref()
             .ok_or_else(|| Error::Invalid("a server needs the address of a scheduler".into()))?;
-        let scheduler_address = resolve(scheduler)?[0];
+        let scheduler_address = resolve_any(scheduler)?;
         let count = config.listen.len() * config.threads as usize;
         if !(1..=MAX_SHARDS).contains(&count) {
             return Err(Error::Invalid(format!(

@@ -1,14 +1,14 @@
 //! Running the scheduler: the NodeManager and Scheduler actors, on one thread and one port.
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join3;
 use paramesh_actors::manager::{MAX_NODES, ManagerSetup};
 use paramesh_actors::scheduler::{Options, SchedulerSetup};
-use paramesh_actors::{MemoryStore, StateStore, World, mailbox, supervise};
+use paramesh_actors::{Exit, MemoryStore, StateStore, World, mailbox, supervise};
 use paramesh_messages::{MAX_PARTITIONS, Schedule, check_name};
 
 use crate::line::Host;
@@ -130,6 +130,9 @@ impl SchedulerBuilder {
     cluster_setters!();
     setters! {
         /// A directory to keep the cluster's state in. With one, the scheduler can be restarted while training goes on.
+        ///
+        /// With the feature `etcd` it can be `etcd://HOST:PORT/PREFIX`. Of the schedulers that share that, one leads, and the
+        /// others stand by.
         state(impl Into<PathBuf>) => state = Some(state.into());
         /// Whether the job ends when all workers have finished. Default false.
         exit_when_done(bool) => options.exit_when_done = exit_when_done;
@@ -178,14 +181,16 @@ impl SchedulerBuilder {
     /// Returns once it listens.
     pub fn start(self) -> Result<Scheduler> {
         let options = self.checked_options()?;
-        let state = self.state.as_deref().map(StateDir::open).transpose()?;
+        let state = Store::open(self.state.as_deref())?;
         let credentials = Credentials::load(self.security.as_ref())?;
         let (listener, address) = bind(credentials.may_listen(resolve(&self.listen)?[0])?)?;
         let mut threads = Threads::owned(credentials.clone());
         let exit = threads.exit();
         let run = async move |world: Rc<dyn World>| {
-            let store: Rc<dyn StateStore> =
-                state.map_or_else(|| Rc::new(MemoryStore::default()) as _, |state| Rc::new(state) as _);
+            let store = match state.acquire(&listener, options.formation_timeout, &exit).await {
+                Ok(Some(store)) => store,
+                ended => return exit.finish(ended.map(drop)),
+            };
             let ((manager, manager_mailbox), (scheduler, scheduler_mailbox)) = (mailbox(), mailbox());
             let setup =
                 ManagerSetup { scheduler, job: options.job.clone(), heartbeat_timeout: options.heartbeat_timeout };
@@ -198,5 +203,54 @@ impl SchedulerBuilder {
         };
         threads.spawn("paramesh-sched", Box::new(|world| Box::pin(run(world))))?;
         Ok(Scheduler { address, threads })
+    }
+}
+
+/// Where the state is to be kept.
+enum Store {
+    Memory,
+    Directory(StateDir),
+    #[cfg(feature = "etcd")]
+    Etcd(crate::real::Etcd),
+}
+
+impl Store {
+    fn open(place: Option<&Path>) -> Result<Store> {
+        let Some(place) = place else { return Ok(Store::Memory) };
+        match place.to_str().and_then(|place| place.split_once("://")) {
+            None => StateDir::open(place).map(Store::Directory),
+            #[cfg(feature = "etcd")]
+            Some(("etcd", place)) => crate::real::Etcd::new(place).map(Store::Etcd),
+            Some((scheme, _)) => Err(Error::Invalid(format!(
+                "the state cannot be kept in {scheme}://, but in a directory or, with the Cargo feature `etcd`, in etcd://"
+            ))),
+        }
+    }
+
+    /// Waits until this scheduler is the one to use the store. It is `None` if the job has ended meanwhile.
+    #[cfg_attr(not(feature = "etcd"), allow(unused_variables))]
+    async fn acquire(
+        self,
+        listener: &TcpListener,
+        patience: Duration,
+        exit: &Exit,
+    ) -> Result<Option<Rc<dyn StateStore>>> {
+        Ok(Some(match self {
+            Store::Memory => Rc::new(MemoryStore::default()),
+            Store::Directory(directory) => Rc::new(directory),
+            #[cfg(feature = "etcd")]
+            Store::Etcd(etcd) => {
+                let listener = listener.try_clone().and_then(tokio::net::TcpListener::from_std);
+                let listener = listener.map_err(|error| Error::Failed(format!("cannot listen: {error}")))?;
+                // Meanwhile it hangs up on nodes, which then try the other schedulers.
+                let hanging_up = actix_rt::spawn(async move { while listener.accept().await.is_ok() {} });
+                let elected = etcd.campaign(patience).await;
+                hanging_up.abort();
+                let Some(leadership) = elected?.map(Rc::new) else { return Ok(None) };
+                let (kept, exit) = (leadership.clone(), exit.clone());
+                actix_rt::spawn(async move { exit.finish(Err(kept.keep().await)) });
+                leadership
+            }
+        }))
     }
 }

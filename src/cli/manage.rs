@@ -20,7 +20,7 @@ const LONG_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub struct Target {
-    /// The scheduler's address
+    /// The scheduler's address, or those of several with commas between
     #[arg(long, env = "PARAMESH_SCHEDULER", value_name = "ADDR", default_value = "127.0.0.1:7400")]
     scheduler: String,
 }

@@ -29,8 +29,9 @@ pub struct SchedulerArgs {
     http: Option<String>,
     #[command(flatten)]
     cluster: ClusterArgs,
-    /// A directory for its state, so that it can be restarted while training goes on
-    #[arg(long, env = "PARAMESH_STATE", value_name = "DIR")]
+    /// A directory for its state, so that it can be restarted while training goes on; or etcd://HOST:PORT/PREFIX, where
+    /// several schedulers elect a leader
+    #[arg(long, env = "PARAMESH_STATE", value_name = "PLACE")]
     state: Option<PathBuf>,
     /// End the job, servers included, when all workers have finished
     #[arg(long, env = "PARAMESH_EXIT_WHEN_DONE", value_parser = BoolishValueParser::new())]
@@ -69,7 +70,7 @@ pub fn scheduler(args: SchedulerArgs) -> Result<()> {
     Example:\n  paramesh server --scheduler 127.0.0.1:7400 --threads 4 --memory-limit 32GiB"
 )]
 pub struct ServerArgs {
-    /// The scheduler's address
+    /// The scheduler's address, or those of several with commas between
     #[arg(long, env = "PARAMESH_SCHEDULER", value_name = "ADDR", required_unless_present = "config")]
     scheduler: Option<String>,
     /// An address to listen on, any number of times; shard i takes its port + i [default: 127.0.0.1:0]

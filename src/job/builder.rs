@@ -13,7 +13,7 @@ use super::Job;
 use super::session::{Handle, Session, await_ready};
 use crate::convention::{Duty, Environment};
 use crate::line::{Host, Line, PATIENCE, agent_setup, spawn_actor};
-use crate::real::{Threads, resolve};
+use crate::real::{Threads, resolve_any};
 use crate::security::Credentials;
 use crate::{Call, DEFAULT_JOB, Error, Result, Security, setters};
 
@@ -96,7 +96,7 @@ impl JobBuilder {
     }
 
     setters! {
-        /// The scheduler's address.
+        /// The scheduler's address, or those of several with commas between.
         scheduler(impl Into<String>) => scheduler = scheduler.into();
         /// The token or certificates to show. Default: the environment's.
         security(Security) => security = Some(security);
@@ -121,7 +121,7 @@ impl JobBuilder {
             if self.reads_env {
                 self.fill(Environment::REAL)?;
             }
-            resolve(&self.scheduler)?;
+            resolve_any(&self.scheduler)?;
             let credentials = Credentials::load(self.security.as_ref())?;
             let joining = self.connect_on(&mut Threads::detached(credentials));
             joining.await

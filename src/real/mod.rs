@@ -1,6 +1,8 @@
 //! The real world: threads, TCP and storage.
 
 mod address;
+#[cfg(feature = "etcd")]
+mod etcd;
 mod handshake;
 mod stacks;
 mod state_dir;
@@ -14,6 +16,8 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
 pub use address::{advertised, bind, resolve, resolve_any};
+#[cfg(feature = "etcd")]
+pub use etcd::Etcd;
 use futures_util::future::LocalBoxFuture;
 use paramesh_actors::{Activity, Exit, Inbox, Limits, Link, Storage, World};
 use paramesh_messages::{Identity, Role, Stacks};

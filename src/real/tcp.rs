@@ -7,7 +7,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{Either, select};
+use futures_util::future::{Either, select, select_all};
 use paramesh_actors::{Closure, Envelope, Event, Inbox, Link, Outbox};
 use paramesh_messages::wire::{self, WireError};
 use paramesh_messages::{Blob, Buffer, Message};
@@ -25,6 +25,8 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 const FRAME_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a closed link may take to send what it still has.
 const LINGER: Duration = Duration::from_secs(1);
+/// How soon an address of a list is dialed again.
+const REDIAL: Duration = Duration::from_millis(100);
 /// Small frames arrive in one read. Larger payloads go straight to their own buffers.
 const READ_AHEAD_BYTES: usize = 4096;
 /// The most slices that one write takes.
@@ -79,9 +81,31 @@ pub fn dial(address: &str, inbox: Inbox, credentials: Arc<Credentials>) -> Link 
     let (link, outbox) = Link::new(address.into());
     let address = address.to_owned();
     // A dialer's owner has deadlines of its own, which allow for a paused peer.
-    let opening = async move { handshake::open(connect(&address).await?, false, &credentials).await };
+    let opening = async move { open_any(&address, &credentials).await };
     actix_rt::spawn(run(opening, false, link.clone(), outbox, inbox));
     link
+}
+
+/// Dials all of a comma-separated list at once, and keeps the first that greets, which of several schedulers only the
+/// leader does. While one keeps it waiting, as a paused leader would, the others are dialed again and again.
+async fn open_any(list: &str, credentials: &Credentials) -> Result<Connection, Failure> {
+    let not_failed = &Cell::new(list.split(',').count());
+    let open = async |address: &str| {
+        let mut has_failed = false;
+        loop {
+            let opening = async { handshake::open(connect(address.trim()).await?, false, credentials).await };
+            let failure = match opening.await {
+                Ok(connection) => return Ok(connection),
+                Err(failure) => failure,
+            };
+            not_failed.set(not_failed.get() - usize::from(!std::mem::replace(&mut has_failed, true)));
+            if not_failed.get() == 0 || matches!(failure, Failure::Denied(_) | Failure::Wire(_)) {
+                return Err(failure);
+            }
+            sleep(REDIAL).await;
+        }
+    };
+    select_all(list.split(',').map(|address| Box::pin(open(address)))).await.0
 }
 
 async fn connect(address: &str) -> io::Result<TcpStream> {

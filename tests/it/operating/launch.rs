@@ -1,19 +1,10 @@
 //! `paramesh launch` under each launcher's convention, and Paddle's server flags.
 
-use std::sync::atomic::{AtomicU8, Ordering};
-
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::json;
 
 use super::*;
-
-/// A loopback address that no other test has, so that the fixed ports of the conventions are free on it.
-fn own_host() -> String {
-    static NEXT: AtomicU8 = AtomicU8::new(2);
-    let [.., high, low] = std::process::id().to_be_bytes();
-    format!("127.{}.{low}.{}", high | 1, NEXT.fetch_add(1, Ordering::Relaxed))
-}
 
 /// `variables` is `NAME=value` words.
 fn launch(variables: &str, flags: &str) -> Command {

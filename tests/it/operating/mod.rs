@@ -1,5 +1,7 @@
 //! Paramesh as an operator meets it: real processes, `curl`, and the services that `.ci/services` installs.
 
+#[cfg(feature = "etcd")]
+mod failover;
 mod http;
 mod launch;
 #[cfg(feature = "tls")]
@@ -8,6 +10,7 @@ mod stacks;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use paramesh::{Consistency, Job, Sgd};
@@ -21,6 +24,13 @@ fn paramesh(words: &str) -> Command {
     let mut command = Command::new(BINARY);
     command.args(words.split_whitespace()).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command
+}
+
+/// A loopback address that no other test has, so that fixed ports are free on it.
+fn own_host() -> String {
+    static NEXT: AtomicU8 = AtomicU8::new(2);
+    let [.., high, low] = std::process::id().to_be_bytes();
+    format!("127.{}.{low}.{}", high | 1, NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
 fn until<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {

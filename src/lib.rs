@@ -63,7 +63,7 @@ pub use security::Security;
 /// What `paramesh-sim` builds on. It is no part of the public API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::line::{Host, Task};
+    pub use crate::line::{Host, Task, agent_setup};
 }
 
 /// The name of a job that was given none.

@@ -20,6 +20,7 @@ pub struct Section<'a> {
 }
 
 impl Section<'_> {
+    #[inline]
     pub fn size(count: usize, width: usize) -> usize {
         HEADER_BYTES + count * 8 + (count * width * 4).next_multiple_of(8)
     }
@@ -32,6 +33,7 @@ impl Section<'_> {
 }
 
 /// The sections of `blob`, up to the first that is malformed.
+#[inline]
 pub fn sections(blob: &Blob) -> Sections<'_> {
     Sections { bytes: blob, last: 0..0 }
 }

@@ -70,7 +70,8 @@ pub fn export(reader: &CheckpointReader, path: &Path, mut progress: impl FnMut(f
         let output = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(directory)?;
         write_arrays(&output, &header, &tables, &spill, advance)?;
         output.as_file().sync_all()?;
-        Ok(drop(output.persist(path)?))
+        output.persist(path)?;
+        Ok(())
     };
     write().map_err(failed)
 }

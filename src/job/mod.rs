@@ -106,6 +106,14 @@ impl Job {
         Call::new(async { self.start_pull(pulls).await?.await })
     }
 
+    /// Like [`Job::pull`], but reuses the memory of `results`. After an error, `results` is empty.
+    pub fn pull_into<'a>(&'a self, pulls: &'a [Pull<'a>], results: &'a mut Vec<Vec<f32>>) -> Call<'a, ()> {
+        Call::new(async {
+            results.resize(pulls.len(), Vec::new());
+            self.send_pull(pulls, std::mem::take(results)).await?.await.map(|pulled| *results = pulled)
+        })
+    }
+
     /// Sends a pull, and returns without waiting for its answer. It waits only if this worker has too much unanswered.
     pub fn start_pull<'a>(&'a self, pulls: &'a [Pull<'a>]) -> Call<'a, Pending<Vec<Vec<f32>>>> {
         Call::new(self.send_pull(pulls, vec![Vec::new(); pulls.len()]))

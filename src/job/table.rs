@@ -98,7 +98,6 @@ impl Table {
     }
 
     /// How many rows are stored.
-    #[expect(clippy::len_without_is_empty, reason = "it would be the same round trip")]
     pub fn len(&self) -> Call<'_, u64> {
         Call::new(async {
             Ok(self.query(None, Query::Count(self.def.id)).await?.iter().flat_map(|count| count.items::<u64>()).sum())

@@ -1,5 +1,6 @@
 //! The rows of one table in one partition.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use paramesh_messages::{Optimizer, TableDef};
@@ -22,6 +23,32 @@ pub struct Rows {
     extent_pages: usize,
     extent_used_bytes: usize,
     vacant: Vec<Address>,
+    found: RefCell<Found>,
+}
+
+/// The last lookup. A push usually names the keys that were just pulled, and then needs no lookup of its own.
+#[derive(Default)]
+struct Found {
+    keys: Vec<u64>,
+    stamp: u32,
+    /// The rows that had that stamp already, and `Address::NONE` for the others.
+    claimed: Vec<Address>,
+}
+
+impl Found {
+    /// Fewer are as quickly looked up again, and more would take too much memory.
+    const KEYS: std::ops::Range<usize> = 8..1024;
+
+    fn begin(&mut self, keys: &[u64], stamp: u32) {
+        keys.clone_into(&mut self.keys);
+        self.stamp = stamp;
+        self.claimed.clear();
+    }
+
+    #[inline]
+    fn recall(&self, keys: &[u64], stamp: u32) -> Option<&[Address]> {
+        (Found::KEYS.contains(&keys.len()) && self.stamp == stamp && self.keys == keys).then_some(&self.claimed)
+    }
 }
 
 /// A stored row.
@@ -48,31 +75,38 @@ impl Rows {
             extent_pages,
             extent_used_bytes: extent_pages * PAGE_BYTES,
             vacant: Vec::new(),
+            found: RefCell::default(),
             def,
         }
     }
 
+    #[inline]
     pub fn def(&self) -> &Arc<TableDef> {
         &self.def
     }
 
+    #[inline]
     pub fn width(&self) -> usize {
         self.width
     }
 
+    #[inline]
     pub fn row_len(&self) -> usize {
         self.row_len
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.index.len()
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
     /// Where `key` comes in the order of [`Rows::scan`].
+    #[inline]
     pub fn position(&self, key: u64) -> u64 {
         self.index.hash(key)
     }
@@ -83,37 +117,71 @@ impl Rows {
         keys.iter().take(2 * AHEAD).for_each(|&key| self.index.prefetch(arena, key));
     }
 
+    /// The same before a [`Rows::claim`], which may need no lookup.
+    #[inline]
+    pub fn warm_for_claim(&self, arena: &Arena, keys: &[u64], stamp: u32) {
+        match self.found.borrow().recall(keys, stamp) {
+            None => self.warm(arena, keys),
+            Some(known) => {
+                let unknown = keys.iter().zip(known).take(2 * AHEAD).filter(|(_, row)| **row == Address::NONE);
+                unknown.for_each(|(&key, _)| self.index.prefetch(arena, key));
+            }
+        }
+    }
+
     #[inline(always)]
-    fn probe_ahead(&self, arena: &Arena, keys: &[u64], at: usize, floats: usize) -> (usize, Slot) {
+    fn probe_ahead(&self, arena: &Arena, keys: &[u64], at: usize) -> (usize, Slot) {
         if let Some(&later) = keys.get(at + 2 * AHEAD) {
             self.index.prefetch(arena, later);
         }
-        let (position, slot) = self.index.probe(arena, keys[at]);
-        if at < AHEAD {
-            arena.prefetch(slot.row, floats * 4);
-        }
-        (position, slot)
+        self.index.probe(arena, keys[at])
     }
 
-    /// Appends each key's address, or `Address::NONE`, to `addresses`.
-    pub fn find(&self, arena: &Arena, keys: &[u64], addresses: &mut Vec<Address>) {
-        addresses.extend((0..keys.len()).map(|at| self.probe_ahead(arena, keys, at, self.width).1.row));
+    /// Appends each key's address, or `Address::NONE`, to `addresses`. `stamp` is the one that a claim would have now.
+    pub fn find(&self, arena: &Arena, keys: &[u64], stamp: u32, addresses: &mut Vec<Address>) {
+        let mut found = self.found.borrow_mut();
+        let remember = Found::KEYS.contains(&keys.len());
+        if remember {
+            found.begin(keys, stamp);
+        }
+        for at in 0..keys.len() {
+            let (_, slot) = self.probe_ahead(arena, keys, at);
+            if at < AHEAD {
+                arena.prefetch(slot.row, self.width * 4);
+            }
+            if remember {
+                found.claimed.push(if slot.stamp == stamp { slot.row } else { Address::NONE });
+            }
+            addresses.push(slot.row);
+        }
     }
 
     /// Like [`Rows::find`], for rows about to change: it stores the missing ones and stamps all.
     pub fn claim(&mut self, arena: &mut Arena, keys: &[u64], stamp: u32, addresses: &mut Vec<Address>) {
-        addresses.extend((0..keys.len()).map(|at| {
-            let (position, slot) = self.probe_ahead(arena, keys, at, self.row_len);
-            if slot.row == Address::NONE {
-                let row = self.insert(arena, keys[at], stamp);
-                self.initialize(keys[at], arena.get_mut(row, self.row_len));
-                return row;
+        let first = addresses.len();
+        match self.found.get_mut().recall(keys, stamp) {
+            Some(known) => addresses.extend_from_slice(known),
+            None => addresses.resize(first + keys.len(), Address::NONE),
+        }
+        let addresses = &mut addresses[first..];
+        for (at, &key) in keys.iter().enumerate() {
+            if addresses.get(at + 2 * AHEAD) == Some(&Address::NONE) {
+                self.index.prefetch(arena, keys[at + 2 * AHEAD]);
             }
-            if slot.stamp != stamp {
-                self.index.slot_mut(arena, position).stamp = stamp;
+            if addresses[at] == Address::NONE {
+                let (position, slot) = self.index.probe(arena, key);
+                addresses[at] = slot.row;
+                if slot.row == Address::NONE {
+                    addresses[at] = self.insert(arena, key, stamp);
+                    self.initialize(key, arena.get_mut(addresses[at], self.row_len));
+                } else if slot.stamp != stamp {
+                    self.index.slot_mut(arena, position).stamp = stamp;
+                }
             }
-            slot.row
-        }));
+            if at < AHEAD {
+                arena.prefetch(addresses[at], self.row_len * 4);
+            }
+        }
     }
 
     fn insert(&mut self, arena: &mut Arena, key: u64, stamp: u32) -> Address {
@@ -174,9 +242,10 @@ impl Rows {
 
     /// Stores whole rows from a snapshot. If `width` is one more than a row's length, each is followed by its stamp.
     pub fn load(&mut self, arena: &mut Arena, keys: &[u64], values: &[f32], width: usize) {
+        self.found.get_mut().keys.clear();
         for (at, values) in values.chunks_exact(width).enumerate() {
             let stamp = values.get(self.row_len).map_or(0, |stamp| stamp.to_bits());
-            let (position, mut slot) = self.probe_ahead(arena, keys, at, 0);
+            let (position, mut slot) = self.probe_ahead(arena, keys, at);
             match slot.row {
                 Address::NONE => slot.row = self.insert(arena, keys[at], stamp),
                 _ => self.index.slot_mut(arena, position).stamp = stamp,
@@ -192,12 +261,13 @@ impl Rows {
 
     /// Returns whether the row was there.
     pub fn remove(&mut self, arena: &mut Arena, key: u64) -> bool {
+        self.found.get_mut().keys.clear();
         self.index.remove(arena, key).map(|row| self.vacant.push(row)).is_some()
     }
 
     /// Visits those of `keys` that are stored and whose key and stamp are `wanted`.
     pub fn select(&self, arena: &Arena, keys: &[u64], wanted: impl Fn(u64, u32) -> bool, visit: impl FnMut(Row<'_>)) {
-        let slots = (0..keys.len()).map(|at| self.probe_ahead(arena, keys, at, 0).1);
+        let slots = (0..keys.len()).map(|at| self.probe_ahead(arena, keys, at).1);
         let slots: Vec<_> = slots.filter(|slot| slot.row != Address::NONE && wanted(slot.key, slot.stamp)).collect();
         self.visit(arena, &slots, visit);
     }
@@ -296,6 +366,20 @@ pub(crate) mod tests {
         }
         seen.sort();
         assert_eq!(seen, Vec::from_iter(0..500));
+    }
+
+    #[test]
+    fn a_claim_after_a_lookup_of_the_same_keys_notices_what_has_changed_since() {
+        let (mut arena, mut rows, keys) = (Arena::default(), rows(1, Optimizer::default()), Vec::from_iter(0..20));
+        rows.claim(&mut arena, &keys[..15], 0, &mut Vec::new());
+        for (removed, looked_up_at, claimed_at) in [(None, 0, 0), (Some(3), 0, 0), (None, 0, 1), (None, 2, 2)] {
+            rows.find(&arena, &keys, looked_up_at, &mut Vec::new());
+            removed.map(|key| rows.remove(&mut arena, key));
+            rows.claim(&mut arena, &keys, claimed_at, &mut Vec::new());
+            let mut stamps = Vec::new();
+            rows.select(&arena, &keys, |_, _| true, |row| stamps.push(row.stamp));
+            assert_eq!(stamps, [claimed_at; 20]);
+        }
     }
 
     #[test]

@@ -47,6 +47,7 @@ struct Scratch {
     seen: Vec<u32>,
 }
 
+#[inline]
 fn wide(range: &Range<u32>) -> Range<usize> {
     range.start as usize..range.end as usize
 }
@@ -142,6 +143,7 @@ impl Plan {
         self.partitions.iter().map(|(partition, _)| *partition)
     }
 
+    #[inline]
     pub fn segments(&self, partition: PartitionId) -> impl Iterator<Item = Segment<'_>> {
         let found = self.partitions.binary_search_by_key(&partition, |(partition, _)| *partition);
         self.segments[found.map_or(0..0, |at| wide(&self.partitions[at].1))].iter().map(|span| Segment {
@@ -154,6 +156,7 @@ impl Plan {
 }
 
 /// The row at `position`. A tensor's last block may be short.
+#[inline]
 fn row(len: usize, position: u32, width: usize) -> Range<usize> {
     position as usize * width..len.min((position as usize + 1) * width)
 }

@@ -304,7 +304,7 @@ impl Partition {
             // A table may have been dropped since.
             let Some(position) = config.position(section.table) else { return };
             store.addresses.clear();
-            partition.tables[position].warm(&store.arena, section.keys);
+            partition.tables[position].warm_for_claim(&store.arena, section.keys, partition.records.history.generation);
             partition.prepare(position, verb, section.keys, store);
             if verb != Verb::Remove {
                 partition.change(position, verb, &section, 0, store);

@@ -17,8 +17,12 @@ impl Partition {
     /// Starts loading the index slots for the keys in `blob`.
     pub fn warm(&self, arena: &Arena, blob: &Blob) {
         for section in sections(blob) {
-            if let Some(position) = self.records.config.position(section.table) {
-                self.tables[position].warm(arena, section.keys);
+            match self.records.config.position(section.table).map(|position| &self.tables[position]) {
+                Some(rows) if section.width == 0 => rows.warm(arena, section.keys),
+                Some(rows) if !rows.def().declared.is_sync() => {
+                    rows.warm_for_claim(arena, section.keys, self.records.history.generation);
+                }
+                _ => {}
             }
         }
     }
@@ -26,7 +30,12 @@ impl Partition {
     fn find(&self, blob: &Blob, store: &mut Store) -> Result<()> {
         store.addresses.clear();
         for section in sections(blob) {
-            self.rows(section.table)?.find(&store.arena, section.keys, &mut store.addresses);
+            self.rows(section.table)?.find(
+                &store.arena,
+                section.keys,
+                self.records.history.generation,
+                &mut store.addresses,
+            );
         }
         Ok(())
     }

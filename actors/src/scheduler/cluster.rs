@@ -127,6 +127,10 @@ impl Cluster {
         if self.state.view.ended.is_none() {
             tracing::info!("the job has ended");
             self.state.view.ended = Some(result);
+            // Nodes that exit from now on are not lost.
+            let nodes = self.state.roster.nodes().filter(|node| node.standing.is_present());
+            self.effects
+                .extend(nodes.map(|node| Effect::Dismiss(Node { standing: Standing::Finished, ..node.clone() })));
         }
     }
 

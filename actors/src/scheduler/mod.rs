@@ -69,7 +69,7 @@ struct Saving {
     notices: Vec<(Link, Notice)>,
     /// Whether it is to be tried again at the next tick.
     failed: bool,
-    failures: u32,
+    failing_since: Option<Duration>,
 }
 
 actor!(Scheduler {
@@ -206,7 +206,7 @@ impl Scheduler {
                     .values()
                     .for_each(|listener| listener.link.send(Message::View(Arc::new(state.view.clone()))));
             }
-            self.saving = Some(Saving { state, notices, failed: false, failures: 0 });
+            self.saving = Some(Saving { state, notices, failed: false, failing_since: None });
             self.save(context);
         } else {
             self.unsaved.drain(..).for_each(|(link, notice)| link.send(notice));
@@ -238,10 +238,14 @@ impl Scheduler {
             }
             (Err(error), Some(saving)) => {
                 reached(Branch::StateSaveFailed);
-                if saving.failures == 0 {
+                if saving.failing_since.is_none() {
                     tracing::error!("cannot save the scheduler's state, so nothing can change until it can: {error}");
                 }
-                self.saving = Some(Saving { failed: true, failures: saving.failures + 1, ..saving });
+                let since = saving.failing_since.unwrap_or(self.base.now);
+                if self.base.now > since + self.base.setup.options.formation_timeout {
+                    self.base.exit.finish(Err(error));
+                }
+                self.saving = Some(Saving { failed: true, failing_since: Some(since), ..saving });
             }
             (_, None) => {}
         }

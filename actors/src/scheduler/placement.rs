@@ -22,7 +22,7 @@ pub struct Target {
     born: Epoch,
     /// The shards of each partition, the primary first.
     plan: Vec<Vec<ShardId>>,
-    /// Until when each pair of shards is kept apart.
+    /// Until when a shard is kept apart from one that it complained of.
     pub bans: BTreeMap<(ShardId, ShardId), Duration>,
 }
 
@@ -44,7 +44,11 @@ impl Cluster {
                 host,
             }));
         }
-        Planner { sites, bans: self.target.bans.keys().copied().collect(), replicas: self.options.replicas as usize }
+        Planner {
+            sites,
+            bans: self.target.bans.keys().flat_map(|&(one, other)| [(one, other), (other, one)]).collect(),
+            replicas: self.options.replicas as usize,
+        }
     }
 
     /// Places `count` new partitions, if there is any shard to take them.
@@ -136,7 +140,6 @@ impl Cluster {
                     view.describe(other)
                 );
             }
-            self.target.bans.insert((other, one), until);
         }
         self.target.bans.retain(|_, until| now < *until);
     }
@@ -158,6 +161,7 @@ impl Cluster {
         } else if !view.is_lost(placement) {
             placement.copies.retain(|copy| health(copy) != Health::Gone);
         }
+        // Only a primary that complains loses a backup. One that is complained of may be the one that is stuck.
         let cut_off = |holder: &Holder| self.target.bans.contains_key(&(primary, holder.shard));
         if placement.primary() != primary {
             reached(Branch::Failover);
@@ -201,7 +205,9 @@ impl Cluster {
         let primary = placement.primary();
         let has_room = |shard: ShardId| busy.get(&shard).is_none_or(|&moves| moves < MOVES_PER_SHARD);
         let wanted = |&&shard: &&ShardId| {
-            placement.holder(shard).is_none() && has_room(shard) && !self.target.bans.contains_key(&(primary, shard))
+            placement.holder(shard).is_none()
+                && has_room(shard)
+                && !self.target.planner.bans.contains(&(primary, shard))
         };
         let &shard =
             plan.iter().find(wanted).filter(|_| has_room(primary) && self.state.view.health(primary) == Health::Up)?;

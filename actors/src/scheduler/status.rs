@@ -202,10 +202,9 @@ impl Cluster {
         );
         waiting
             .extend(view.partitions.iter().any(|placement| view.is_lost(placement)).then(|| view.loss().to_string()));
-        let bans = self.target.bans.keys().filter(|(one, other)| one < other);
-        waiting.extend(bans.map(|&(one, other)| {
-            format!("{} and {} cannot reach each other", view.describe(one), view.describe(other))
-        }));
+        let bans = self.target.bans.keys();
+        waiting
+            .extend(bans.map(|&(one, other)| format!("{} cannot reach {}", view.describe(one), view.describe(other))));
         waiting.extend(view.restore.as_ref().map(|order| format!("the servers are loading {}", order.name)));
         waiting
     }

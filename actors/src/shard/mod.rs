@@ -153,7 +153,11 @@ impl ParameterShard {
                     self.on_view(view, context);
                 }
             }
-            // It is meant for an earlier incarnation, or for no shard at all.
+            // The answer tells a node that was given this address for its scheduler what it has reached.
+            Event::Message(link, Message::ToScheduler(_)) => {
+                link.send(Reply::Pong { shard: self.id, waiting_for: Vec::new() })
+            }
+            // It is meant for an earlier incarnation.
             Event::Message(link, _) => link.close(),
             Event::Closed(link, closure) => {
                 self.peers.closed(&link, closure);

@@ -43,6 +43,7 @@ pub struct Sparse {
     /// The keys of each batch, for each table. Row `i` is in table `i % tables`.
     pub batches: Vec<Vec<Vec<u64>>>,
     gradient: Vec<f32>,
+    pulled: Vec<Vec<f32>>,
     steps: usize,
 }
 
@@ -90,7 +91,15 @@ impl Sparse {
             keys
         };
         let batches = (0..BATCHES).map(|_| batch()).collect();
-        Ok(Sparse { job: job.clone(), shape, tables, batches, gradient: random_gradient(BATCH * dim), steps: 0 })
+        Ok(Sparse {
+            job: job.clone(),
+            shape,
+            tables,
+            batches,
+            gradient: random_gradient(BATCH * dim),
+            pulled: Vec::new(),
+            steps: 0,
+        })
     }
 
     /// Each table's keys in a batch, with their gradients.
@@ -101,15 +110,16 @@ impl Sparse {
     }
 
     pub fn step(&mut self) -> Result<()> {
+        let mut pulled = std::mem::take(&mut self.pulled);
         let pulls: Vec<_> = self.parts(self.steps).map(|(table, keys, _)| Pull::rows(table, keys)).collect();
-        std::hint::black_box(self.job.pull(&pulls).wait()?);
+        self.job.pull_into(&pulls, &mut pulled).wait()?;
         let pushes: Vec<_> =
             self.parts(self.steps).map(|(table, keys, gradients)| Push::rows(table, keys, gradients)).collect();
         self.job.push(&pushes).wait()?;
         if self.shape.sync {
             self.job.step().wait()?;
         }
-        self.steps += 1;
+        (self.pulled, self.steps) = (pulled, self.steps + 1);
         Ok(())
     }
 

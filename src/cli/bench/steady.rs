@@ -55,9 +55,10 @@ impl Bench {
     pub(super) fn latency(&self) -> Result<Outcome> {
         let testbed = self.testbed(1)?;
         let sparse = Sparse::new(&testbed.job, self.sparse16(2_000_000))?;
-        let mut keys = sparse.batches.iter().flatten().flatten().cycle();
-        let timing =
-            Timing::of(self.args.seconds, || Ok(drop(sparse.tables[0].pull(keys.next().copied().as_slice()).wait()?)))?;
+        let (mut keys, mut row) = (sparse.batches.iter().flatten().flatten().cycle(), Vec::new());
+        let timing = Timing::of(self.args.seconds, || {
+            Ok(sparse.tables[0].pull_into(keys.next().copied().as_slice(), &mut row).wait()?)
+        })?;
         sparse.verify(&testbed.job)?;
         Ok(Outcome { value: 1e6 * timing.median(), unit: "us", more: json!({}) })
     }

@@ -1,0 +1,120 @@
+//! Simulated processes: tasks that pause and die together.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::{Rc, Weak};
+use std::task::{Poll, Waker};
+
+use actix::{Addr, Recipient};
+use paramesh::internal::{Host, Task};
+use paramesh_actors::{Crash, Envelope, Exit, Inbox, Limits, Link, NodeAgent, ParameterShard, Storage, World};
+use paramesh_messages::{Identity, Result, Role};
+use tokio::task::{AbortHandle, JoinHandle};
+
+use crate::Sim;
+use crate::network::Connection;
+
+#[derive(Default)]
+pub struct Process {
+    pub name: String,
+    pub pid: u32,
+    pub exit: Exit,
+    pub crashed: Cell<bool>,
+    /// Whether it has crashed or exited.
+    pub down: Cell<bool>,
+    pub paused: Cell<bool>,
+    /// The shard whose thread alone is paused.
+    pub hung: Cell<Option<usize>>,
+    sleepers: RefCell<Vec<Waker>>,
+    tasks: RefCell<Vec<AbortHandle>>,
+    pub connections: RefCell<Vec<Weak<Connection>>>,
+    pub shards: RefCell<Vec<Addr<ParameterShard>>>,
+    pub agent: RefCell<Option<Addr<NodeAgent>>>,
+    /// The actors that can be made to panic, a server's shards first.
+    pub actors: RefCell<Vec<Recipient<Envelope<Crash>>>>,
+}
+
+impl Process {
+    pub fn new(name: &str, pid: u32) -> Process {
+        Process { name: name.into(), pid, ..Process::default() }
+    }
+
+    /// Runs `future` in this process, on the thread of `shard` if it is one.
+    pub fn spawn<T: 'static>(
+        self: &Rc<Self>,
+        shard: Option<usize>,
+        future: impl Future<Output = T> + 'static,
+    ) -> JoinHandle<T> {
+        let process = self.clone();
+        let task = tokio::task::spawn_local(async move {
+            let mut future = pin!(future);
+            poll_fn(|context| {
+                if !process.paused.get() && (shard.is_none() || process.hung.get() != shard) {
+                    return future.as_mut().poll(context);
+                }
+                process.sleepers.borrow_mut().push(context.waker().clone());
+                Poll::Pending
+            })
+            .await
+        });
+        self.tasks.borrow_mut().push(task.abort_handle());
+        task
+    }
+
+    pub fn resume(&self) {
+        self.paused.set(false);
+        self.hung.set(None);
+        self.sleepers.take().into_iter().for_each(Waker::wake);
+    }
+
+    pub fn abort_tasks(&self) {
+        self.tasks.take().iter().for_each(AbortHandle::abort);
+    }
+}
+
+/// The world as one process sees it.
+#[derive(Clone)]
+pub struct Machine {
+    pub sim: Sim,
+    pub process: Rc<Process>,
+}
+
+impl World for Machine {
+    fn limits(&self) -> Limits {
+        self.sim.0.settings.limits
+    }
+
+    fn random(&self) -> u64 {
+        self.sim.draw(0..u64::MAX)
+    }
+
+    fn dial(&self, address: &str, inbox: Inbox) -> Link {
+        self.sim.dial(&self.process, address, inbox)
+    }
+
+    fn storage(&self, url: &str) -> Result<Rc<dyn Storage>> {
+        Ok(Rc::new(crate::storage::Place { machine: self.clone(), url: url.into() }))
+    }
+}
+
+impl Host for Machine {
+    fn limits(&self) -> Limits {
+        World::limits(self)
+    }
+
+    fn identity(&mut self, role: Role) -> Identity {
+        let Process { name, pid, .. } = &*self.process;
+        let incarnation = uuid::Uuid::from_u64_pair(self.random(), self.random());
+        Identity { id: name.clone(), incarnation, role, host: name.clone(), pid: *pid, ..Identity::default() }
+    }
+
+    fn exit(&self) -> Exit {
+        self.process.exit.clone()
+    }
+
+    fn spawn(&mut self, _: &str, task: Task) -> Result<()> {
+        self.process.spawn(None, task(Rc::new(self.clone())));
+        Ok(())
+    }
+}

@@ -1,0 +1,49 @@
+//! The random simulator: a seed picks the cluster, the workload and the kinds of fault, and exact oracles judge it.
+
+mod churn;
+mod ledger;
+mod reference;
+mod steady;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use paramesh::OnWorkerLoss;
+use paramesh_messages::Schedule;
+
+use crate::nemesis::{Fault, Nemesis};
+use crate::{Report, Sim};
+
+const CHECKPOINTS: &str = "sim://checkpoints";
+
+/// Runs the random simulation that `seed` stands for.
+pub fn run_seed(seed: u64, trace: bool) -> Report {
+    let mut random = fastrand::Rng::with_seed(seed);
+    // Small clusters find most bugs, and are quick.
+    let mut count = |low: u32, high: u32| random.u32(low..=high).min(random.u32(low..=high));
+    let replicas = [2, 3, 1, 2][count(0, 3) as usize];
+    let mut builder = Sim::seed(seed).replicas(replicas).servers(count(replicas, 8)).workers(count(1, 8));
+    builder = builder.partitions(count(1, 8)).threads(count(1, 2)).trace(trace).time_limit(Duration::from_secs(180));
+    builder.servers_per_host = count(1, 3);
+    builder.frames = random.u32(..8) == 0;
+    let limits = &mut builder.limits;
+    (limits.frame_bytes, limits.budget_bytes) = (64 << random.u32(..6), 256 << random.u32(..8));
+    (limits.window_bytes, limits.backlog_bytes) = (64 << random.u32(..6), 64 << random.u32(..6));
+    limits.removed_keys = 1 << random.u32(..6);
+    if random.u32(..3) == 0 {
+        let every = Some(Duration::from_millis(random.u64(100..1000)));
+        builder.options.schedule = Some(Schedule { url: CHECKPOINTS.into(), every, keep: random.u32(1..3) });
+    }
+    let churn = random.u32(..4) == 0;
+    builder = builder.on_worker_loss(if churn && random.bool() { OnWorkerLoss::Continue } else { OnWorkerLoss::Wait });
+    let share = random.u32(1..=4);
+    let kinds = Fault::ALL.into_iter().filter(|_| random.u32(..4) < share).collect();
+
+    let scenario = async |sim: Sim| {
+        let nemesis = Nemesis::new(&sim, kinds);
+        let result = if churn { churn::run(&sim, nemesis).await } else { steady::run(&sim, nemesis).await };
+        result.err().into_iter().for_each(|error| sim.fail(format!("a call failed: {error}")));
+    };
+    let report = catch_unwind(AssertUnwindSafe(|| builder.run_and_report(scenario).1));
+    report.unwrap_or_else(|_| Report { failure: Some("the simulation panicked".into()), ..Report::default() })
+}

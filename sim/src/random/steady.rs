@@ -1,0 +1,162 @@
+//! The workload with a fixed set of workers, whose synchronous table must match the reference bit for bit: through the
+//! faults, and through losing every server and going on from a checkpoint.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use paramesh::{Consistency, Job, Push, Result};
+
+use super::CHECKPOINTS;
+use super::ledger::Ledger;
+use super::reference::Reference;
+use crate::Sim;
+use crate::nemesis::Nemesis;
+
+struct Workload {
+    sim: Sim,
+    reference: Reference,
+    ledger: Ledger,
+    /// The most that a worker computes for in a step.
+    pace_ms: u64,
+    /// The step before which the workers meet at a barrier, and whether they save there.
+    meeting: (u64, bool),
+    /// When each checkpoint was asked for.
+    saves: RefCell<BTreeMap<String, Duration>>,
+}
+
+pub async fn run(sim: &Sim, mut nemesis: Nemesis) -> Result<()> {
+    let (steps, workers) = (sim.draw(4..14), sim.0.settings.options.workers);
+    let consistency = if sim.one_in(2) { Consistency::Async } else { Consistency::Stale(sim.draw(0..3) as u32) };
+    let workload = Rc::new(Workload {
+        sim: sim.clone(),
+        reference: Reference::new(sim, steps, workers),
+        ledger: Ledger::new(sim, "counts", consistency, 3 * steps as usize * workers as usize),
+        pace_ms: sim.draw(1..300),
+        meeting: (sim.draw(0..2 * steps), sim.one_in(2)),
+        saves: RefCell::default(),
+    });
+    for _ in 0..if sim.one_in(2) { sim.draw(1..4) } else { 0 } {
+        tokio::task::spawn_local(workload.clone().save_some_time());
+    }
+    nemesis.during(workload.clone().train()).await?;
+    workload.check(steps).await?;
+
+    if sim.files().iter().any(|path| path.ends_with("manifest.json")) {
+        let step = workload.clone().restore().await?;
+        workload.check(step).await?;
+        if sim.one_in(2) {
+            nemesis.during(workload.clone().train()).await?;
+            workload.check(steps).await?;
+        }
+    }
+    Ok(())
+}
+
+impl Workload {
+    async fn train(self: Rc<Self>) -> Result<()> {
+        let worker = |rank| {
+            let workload = self.clone();
+            self.sim.spawn_worker(rank, async move |job| workload.work(&job).await)
+        };
+        try_join_all((0..self.sim.0.settings.options.workers).map(worker).collect::<Vec<_>>()).await.map(drop)
+    }
+
+    async fn work(&self, job: &Job) -> Result<()> {
+        let (model, counts) = (self.reference.open(job).await?, self.ledger.open(job).await?);
+        while let Some(ranks) = self.reference.writes.get(job.clock() as usize) {
+            let writes = &ranks[job.rank() as usize];
+            if job.clock() == self.meeting.0 {
+                self.meet(job).await?;
+            }
+            // A worker that does not pull runs ahead.
+            if !self.sim.one_in(3) {
+                self.reference.check(&self.sim, &model, job.clock()).await?;
+            }
+            self.sim.sleep_ms(0..self.pace_ms).await;
+            self.ledger.push(job, &counts).await?;
+            if self.sim.one_in(3) {
+                self.ledger.check_pull(job, &counts).await?;
+            }
+            model.remove(&writes.removed).await?;
+            model.assign(&writes.assigned.0, &writes.assigned.1).await?;
+            let mut sent = Vec::new();
+            for (keys, gradients) in &writes.pushes {
+                sent.push(job.start_push(&[Push::rows(&model, keys, gradients).lr(writes.lr)]).await?);
+            }
+            job.step().await?;
+            try_join_all(sent).await?;
+        }
+        Ok(())
+    }
+
+    async fn meet(&self, job: &Job) -> Result<()> {
+        if !self.meeting.1 {
+            return job.barrier().await;
+        }
+        self.sim.count_fault("checkpoint", "by the workers");
+        // Storage may fail, which training survives.
+        if let Ok(saved) = job.save(CHECKPOINTS, "").await
+            && saved.step != job.clock()
+        {
+            self.sim.fail(format!("a save at step {} has step {}", job.clock(), saved.step));
+        }
+        Ok(())
+    }
+
+    async fn save_some_time(self: Rc<Self>) {
+        self.sim.sleep_ms(0..2000).await;
+        self.sim.count_fault("checkpoint", "by an operator");
+        let asked = self.sim.now();
+        if let Ok(saved) = self.sim.admin().save(CHECKPOINTS).await {
+            self.saves.borrow_mut().insert(saved.url, asked);
+        }
+    }
+
+    /// Goes back to a checkpoint, perhaps on other servers. Returns its step.
+    async fn restore(self: Rc<Self>) -> Result<u64> {
+        let sim = &self.sim;
+        if sim.one_in(2) {
+            sim.running("server-").iter().for_each(|server| sim.crash(server));
+            (0..u64::from(sim.0.settings.options.replicas) + sim.draw(0..3)).for_each(|_| drop(sim.add_server()));
+        }
+        // Timed checkpoints go on, and may prune any but the newest.
+        let pruned = sim.0.settings.options.schedule.is_some();
+        let manifests =
+            sim.files().into_iter().filter_map(|path| Some(path.strip_suffix("/manifest.json")?.to_owned()));
+        let url = sim.pick(&manifests.filter(|_| !pruned).collect::<Vec<_>>()).unwrap_or(CHECKPOINTS.into());
+        sim.count_fault("restore", &url);
+        let victim = sim.pick(&sim.running("server-")).filter(|_| sim.one_in(3));
+        let restart = victim.map(|victim| {
+            let sim = sim.clone();
+            tokio::task::spawn_local(async move {
+                while sim.view().restore.is_none() {
+                    sim.sleep_ms(1..2).await;
+                }
+                sim.crash(&victim);
+                sim.start_server(&victim);
+            })
+        });
+        let mut restored = sim.admin().restore(&url, true).await?;
+        if let Some(restart) = restart {
+            restart.abort();
+            sim.until(|status| sim.is_current(status)).await?;
+            if sim.admin().status().await?.lost > 0 {
+                restored = sim.admin().restore(&url, true).await?;
+            }
+        }
+        self.ledger.go_back_to(self.saves.borrow().get(&restored.url).copied().unwrap_or_default());
+        sim.until(|status| status.moving + status.under_replicated == 0 && sim.is_current(status)).await?;
+        Ok(restored.step)
+    }
+
+    async fn check(&self, step: u64) -> Result<()> {
+        let observer = self.sim.connect_as("observer", |builder| builder.observer(true)).await?;
+        self.reference.check(&self.sim, &self.reference.open(&observer).await?, step).await?;
+        self.ledger.check_all(&observer).await?;
+        self.sim.compare_copies().await;
+        observer.finish().await
+    }
+}

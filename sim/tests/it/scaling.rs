@@ -1,0 +1,164 @@
+use paramesh::ClusterState;
+use paramesh_sim::Moment;
+
+use super::*;
+
+const STAGES: [Moment; 4] = [Moment::SnapshotStart, Moment::SnapshotRows, Moment::SnapshotEnd, Moment::CopyFilled];
+
+/// Gives every partition enough rows for a snapshot of many frames.
+async fn fill(table: &Table) -> Result<()> {
+    table.assign(&Vec::from_iter(1000..5000), &[7.0; 4000]).await
+}
+
+async fn assert_filled(table: &Table) -> Result<()> {
+    assert_eq!(table.pull(&Vec::from_iter(1000..5000)).await?, [7.0; 4000], "KEPT");
+    Ok(())
+}
+
+#[test]
+fn the_source_or_the_target_dies_at_each_stage_of_a_move() {
+    for (moment, kill_target) in STAGES.into_iter().flat_map(|moment| [(moment, false), (moment, true)]) {
+        scenario(
+            |sim| sim.servers(2).replicas(2),
+            async |sim| {
+                let (_job, table) = counting(&sim).await?;
+                fill(&table).await?;
+                let (reached, target) = (sim.at(moment), sim.add_server());
+                let fault = async {
+                    let source = reached.await.from;
+                    sim.crash(if kill_target { &target } else { &source });
+                    sim.settled().await
+                };
+                count_during(&table, fault).await?;
+                assert_filled(&table).await
+            },
+        );
+    }
+}
+
+#[test]
+fn with_one_copy_a_move_whose_target_dies_is_dropped() {
+    for moment in &STAGES[..3] {
+        scenario(
+            |sim| sim.partitions(2),
+            async |sim| {
+                let (_job, table) = counting(&sim).await?;
+                fill(&table).await?;
+                let (reached, target) = (sim.at(*moment), sim.add_server());
+                let fault = async {
+                    reached.await;
+                    sim.crash(&target);
+                    sim.settled().await
+                };
+                count_during(&table, fault).await?;
+                assert_filled(&table).await
+            },
+        );
+    }
+}
+
+#[test]
+fn a_scale_out_whose_servers_do_not_all_come_is_rolled_back() {
+    scenario(
+        |sim| sim.formation_timeout(3 * SECOND),
+        async |sim| {
+            let (_job, table) = counting(&sim).await?;
+            sim.admin().scale_out(3).await?;
+            let came = sim.add_server();
+            let status = sim.until(|status| status.staying_servers() == 2).await?;
+            assert_eq!(
+                (status.state, &status.waiting[..]),
+                (ClusterState::ScaleOut, &["the scale-out has 2 of 3 servers".into()][..])
+            );
+            count_during(&table, sim.exit_of(&came)).await?;
+            assert_eq!(node(&sim.settled().await?, "server-0").partitions, 8);
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn requests_that_overlap_or_would_leave_too_little_are_refused_with_the_reason() {
+    scenario(
+        |sim| replicated(sim).memory_limit(150_000),
+        async |sim| {
+            let ((_job, table), admin) = (counting(&sim).await?, sim.admin());
+            fill(&table).await?;
+            sim.until(|status| status.tables.iter().any(|table| table.rows == 4064)).await?;
+            sim.sleep(SECOND).await;
+            assert_error(admin.scale_in(["server-0", "server-1"]).await, Error::Refused, &["1 servers for 2 copies"]);
+            assert_error(admin.scale_in(["server-0"]).await, Error::Refused, &["memory limit is 150000"]);
+            assert_error(admin.scale_in(["worker-0"]).await, Error::Refused, &["not a server"]);
+            assert_error(admin.scale_in(["nobody"]).await, Error::Refused, &["\"nobody\"", "server-0"]);
+            assert_error(admin.scale_out(2).await, Error::Refused, &["3 servers already"]);
+            admin.scale_out(4).await?;
+            assert_error(admin.scale_out(5).await, Error::Refused, &["4 servers is still waiting"]);
+            assert_error(admin.scale_in(["server-0"]).await, Error::Refused, &["4 servers is still waiting"]);
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_hot_partition_moves_over_a_slow_link() {
+    scenario(
+        |sim| sim.partitions(1),
+        async |sim| {
+            let (_job, table) = counting(&sim).await?;
+            fill(&table).await?;
+            let target = sim.add_server();
+            sim.throttle(&target, 20_000);
+            sim.settled().await?;
+            sim.admin().scale_in(["server-0"]).await?;
+            let start = sim.now();
+            count_during(&table, sim.exit_of("server-0")).await?;
+            // The rows alone take 3.2 seconds, and the pushes share the link with them.
+            assert!((3 * SECOND..8 * SECOND).contains(&(sim.now() - start)), "it took {:?}", sim.now() - start);
+            sim.heal();
+            assert_filled(&table).await
+        },
+    );
+}
+
+#[test]
+fn a_terminated_server_hands_over_or_says_what_is_left() {
+    scenario(
+        |sim| sim.servers(2),
+        async |sim| {
+            let (_job, table) = counting(&sim).await?;
+            sim.terminate("server-0");
+            count_during(&table, sim.exit_of("server-0")).await?;
+            sim.terminate("server-1");
+            assert_error(
+                sim.exit_of("server-1").await,
+                Error::Timeout,
+                &["8 partitions", "8 of them as the only copy"],
+            );
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_full_server_refuses_only_new_rows_until_a_scale_out() {
+    scenario(
+        |sim| sim.memory_limit(100_000),
+        async |sim| {
+            let (job, table) = counting(&sim).await?;
+            assert_error(fill(&table).await, Error::PartialPush, &["memory limit"]);
+            assert_error(table.push(&[9999], &[1.0]).await, Error::Refused, &["server-0", "memory limit"]);
+            let beside = KEYS
+                .into_iter()
+                .find(|&key| paramesh_messages::mix(key) >> 61 != paramesh_messages::mix(9999) >> 61)
+                .unwrap();
+            assert_error(table.push(&[beside, 9999], &[0.0; 2]).await, Error::PartialPush, &["server-0"]);
+            count(&table).await?;
+            job.save("sim://c", "").await?;
+
+            (0..3).for_each(|_| drop(sim.add_server()));
+            sim.settled().await?;
+            table.push(&[9999], &[1.0]).await?;
+            assert_counts(&table, 2).await
+        },
+    );
+}

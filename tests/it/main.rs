@@ -1,4 +1,9 @@
 //! The integration tests, in one binary because linking is slow.
 
+mod api;
+mod checkpoints;
+mod nodes;
 mod operating;
+mod support;
+mod survival;
 mod trainer;

@@ -86,8 +86,8 @@ impl Table {
     /// Whether each key has a stored row.
     pub fn contains<'a>(&'a self, keys: &'a [u64]) -> Call<'a, Vec<bool>> {
         Call::new(async {
-            let found =
-                self.job.send_read::<u8>(&[Part::keys(self, keys)], vec![1], Query::Contains, vec![Vec::new()]).await?;
+            let parts = [Part::keys(self, keys)];
+            let found = self.job.send_read::<u8>(&parts, vec![1], Query::Contains, vec![Vec::new()], 0).await?;
             Ok(found.await?.concat().into_iter().map(|found| found != 0).collect())
         })
     }

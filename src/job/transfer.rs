@@ -10,7 +10,7 @@ use paramesh_tables::first_non_finite;
 use tokio::sync::OwnedRwLockReadGuard;
 
 use super::{Job, Table, Tensor};
-use crate::{Error, Pending, Result};
+use crate::{Consistency, Error, Pending, Result};
 
 /// What to pull from one table, in [`Job::pull`].
 #[derive(Debug, Clone, Copy)]
@@ -18,12 +18,13 @@ pub struct Pull<'a> {
     table: &'a Table,
     keys: &'a [u64],
     zeros: bool,
+    next_step: bool,
 }
 
 impl<'a> Pull<'a> {
     /// The result has a row for each key, repeats included.
     pub fn rows(table: &'a Table, keys: &'a [u64]) -> Self {
-        Pull { table, keys, zeros: false }
+        Pull { table, keys, zeros: false, next_step: false }
     }
 
     pub fn tensor(tensor: &'a Tensor) -> Self {
@@ -34,6 +35,14 @@ impl<'a> Pull<'a> {
     #[must_use]
     pub fn zeros_if_missing(self) -> Self {
         Pull { zeros: true, ..self }
+    }
+
+    /// The rows are for the caller's next step, so they must be as fresh as that step needs. It does nothing unless the
+    /// table is stale by at least one step.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_next_step(self) -> Self {
+        Pull { next_step: matches!(self.table.consistency(), Consistency::Stale(1..)), ..self }
     }
 }
 
@@ -206,13 +215,15 @@ impl Job {
         Ok((guard, tables.iter().map(|def| def.declared.steps_needed(session.clock())).max().unwrap_or(0)))
     }
 
-    /// Reads `widths[part]` items for each key into `outputs`, which are resized to fit.
+    /// Reads `widths[part]` items for each key into `outputs`, which are resized to fit. It waits for at least
+    /// `least_steps` steps.
     pub(super) async fn send_read<T: bytemuck::Pod + Send>(
         &self,
         parts: &[Part<'_>],
         widths: Vec<usize>,
         query: fn(Blob) -> Query,
         mut outputs: Vec<Vec<T>>,
+        least_steps: u64,
     ) -> Result<Pending<Vec<Vec<T>>>> {
         self.session().line.check()?;
         let (view, plan) = self.plan(parts)?;
@@ -251,7 +262,7 @@ impl Job {
                 partitions
                     .iter()
                     .zip(pack(&plan, parts, false, partitions))
-                    .map(|(&id, keys)| (id, after, query(keys)))
+                    .map(|(&id, keys)| (id, after.max(least_steps), query(keys)))
                     .collect(),
             )
         };
@@ -264,7 +275,10 @@ impl Job {
             .iter()
             .map(|pull| Part { argument: pull.zeros.into(), ..Part::keys(pull.table, pull.keys) })
             .collect();
-        self.send_read(&parts, pulls.iter().map(|pull| pull.table.dim()).collect(), Query::Rows, outputs).await
+        let early = pulls.iter().filter(|pull| pull.next_step);
+        let least_steps = early.map(|pull| pull.table.def.declared.steps_needed(self.clock() + 1)).max().unwrap_or(0);
+        let widths = pulls.iter().map(|pull| pull.table.dim()).collect();
+        self.send_read(&parts, widths, Query::Rows, outputs, least_steps).await
     }
 
     pub(super) async fn send_write(&self, verb: Verb, parts: &[Part<'_>]) -> Result<Pending<()>> {

@@ -1,0 +1,52 @@
+"""Paramesh holds embedding tables and dense tensors on servers that can die, join and leave while workers train them.
+
+>>> import paramesh
+>>> with paramesh.local(servers=2, replicas=2) as job:
+...     items = job.table("items", dim=2, optimizer=paramesh.SGD(lr=0.5))
+...     items.push([7], [[1.0, -2.0]])
+...     items.pull([7, 8]).tolist()
+[[-0.5, 1.0], [0.0, 0.0]]
+
+The PyTorch modules and optimizers are in `paramesh.torch`, which alone imports torch.
+"""
+
+from paramesh import _native
+from paramesh._checkpoints import Checkpoint, export, load
+from paramesh._cluster import Admin, LocalCluster, local
+from paramesh._errors import DataLost, Error, Evicted, OutcomeUnknown, PartialPush, Refused, Timeout
+from paramesh._job import Job, connect
+from paramesh._settings import FTRL, SGD, Adagrad, Adam, Constant, Normal, RowwiseAdagrad, Stale, Uniform, Zeros
+from paramesh._tables import Pending, Table, Tensor
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "FTRL",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Admin",
+    "Checkpoint",
+    "Constant",
+    "DataLost",
+    "Error",
+    "Evicted",
+    "Job",
+    "LocalCluster",
+    "Normal",
+    "OutcomeUnknown",
+    "PartialPush",
+    "Pending",
+    "Refused",
+    "RowwiseAdagrad",
+    "Stale",
+    "Table",
+    "Tensor",
+    "Timeout",
+    "Uniform",
+    "Zeros",
+    "connect",
+    "export",
+    "load",
+    "local",
+]

@@ -1,0 +1,177 @@
+"""What a declaration says: optimizers, initializers and consistency, and their JSON for the native module."""
+
+import json
+import math
+from dataclasses import KW_ONLY, asdict, dataclass
+from typing import Any, Literal, TypeAlias
+
+from paramesh._arrays import as_count
+
+
+@dataclass(frozen=True)
+class SGD:
+    """Stochastic gradient descent, as `torch.optim.SGD`. On a table, momentum and decay touch only the pushed rows."""
+
+    lr: float = 1e-3
+    _: KW_ONLY
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+
+@dataclass(frozen=True)
+class Adagrad:
+    """Adagrad, as `torch.optim.Adagrad`. On a table, weight decay touches only the pushed rows."""
+
+    lr: float = 1e-2
+    _: KW_ONLY
+    lr_decay: float = 0.0
+    weight_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+
+
+@dataclass(frozen=True)
+class RowwiseAdagrad:
+    """Adagrad with one accumulator a row, which sums the mean of the row's squared gradients. It is for tables only."""
+
+    lr: float = 1e-2
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+
+
+@dataclass(frozen=True)
+class Adam:
+    """`torch.optim.Adam` on a tensor, and `torch.optim.SparseAdam` on a table. Decoupled decay makes it AdamW."""
+
+    lr: float = 1e-3
+    _: KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    decoupled_weight_decay: bool = False
+
+
+@dataclass(frozen=True)
+class FTRL:
+    """FTRL-Proximal (McMahan et al., 2013), with `lr` as their alpha. `l1` drives weights to exactly zero."""
+
+    lr: float = 0.1
+    _: KW_ONLY
+    beta: float = 1.0
+    l1: float = 0.0
+    l2: float = 0.0
+
+
+@dataclass(frozen=True)
+class Zeros:
+    """Every weight starts at 0."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Every weight starts at `value`."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Weights start between `low` and `high`, as a pure function of the seed, the table's name and the id."""
+
+    low: float = 0.0
+    high: float = 1.0
+
+
+@dataclass(frozen=True)
+class Normal:
+    """Weights start normally distributed, as a pure function of the seed, the table's name and the id."""
+
+    mean: float = 0.0
+    std: float = 1.0
+
+
+@dataclass(frozen=True)
+class Stale:
+    """Pushes apply on arrival, and a pull waits until no worker is more than `steps` steps behind the caller."""
+
+    steps: int
+
+
+Optimizer: TypeAlias = SGD | Adagrad | RowwiseAdagrad | Adam | FTRL
+Init: TypeAlias = Zeros | Constant | Uniform | Normal
+Consistency: TypeAlias = Literal["async", "sync"] | Stale
+Reduce: TypeAlias = Literal["sum", "mean"]
+
+_OPTIMIZERS: dict[str, type[Optimizer]] = {
+    "sgd": SGD,
+    "adagrad": Adagrad,
+    "rowwise_adagrad": RowwiseAdagrad,
+    "adam": Adam,
+    "ftrl": FTRL,
+}
+_FLAGS = ("nesterov", "decoupled_weight_decay")
+
+
+def _fields(setting: Optimizer | Init) -> dict[str, Any]:
+    fields = asdict(setting)
+    if "betas" in fields:
+        fields["beta1"], fields["beta2"] = fields.pop("betas")
+    for name, value in fields.items():
+        if not math.isfinite(value):
+            raise ValueError(f"{name} must be finite, but is {value}")
+    return {name: bool(value) if name in _FLAGS else float(value) for name, value in fields.items()}
+
+
+def _encode_optimizer(optimizer: Optimizer) -> Any:
+    for tag, kind in _OPTIMIZERS.items():
+        if isinstance(optimizer, kind):
+            return {tag: _fields(optimizer)}
+    raise TypeError(f"optimizer must be one of Paramesh's, such as paramesh.Adagrad(lr=0.05), but is {optimizer!r}")
+
+
+def _encode_init(init: Init) -> Any:
+    if isinstance(init, Zeros):
+        return "zeros"
+    if isinstance(init, Constant):
+        return {"constant": _fields(init)["value"]}
+    return {"uniform" if isinstance(init, Uniform) else "normal": _fields(init)}
+
+
+def _encode_consistency(consistency: Consistency) -> Any:
+    if isinstance(consistency, Stale):
+        return {"stale": as_count(consistency.steps, "the steps of Stale")}
+    if consistency not in ("async", "sync"):
+        raise ValueError(f'consistency must be "async", "sync" or paramesh.Stale(n), but is {consistency!r}')
+    return consistency
+
+
+def encode(
+    optimizer: Optimizer | None,
+    init: Init | None,
+    seed: int | None,
+    consistency: Consistency | None,
+    reduce: Reduce | None,
+) -> str:
+    """The JSON of the settings that were given."""
+    if reduce not in (None, "sum", "mean"):
+        raise ValueError(f'reduce must be "sum" or "mean", but is {reduce!r}')
+    settings = {
+        "optimizer": None if optimizer is None else _encode_optimizer(optimizer),
+        "init": None if init is None else _encode_init(init),
+        "seed": None if seed is None else as_count(seed, "seed", 64),
+        "consistency": None if consistency is None else _encode_consistency(consistency),
+        "reduce": reduce,
+    }
+    return json.dumps(settings)
+
+
+def decode(text: str) -> tuple[Optimizer, Consistency]:
+    """The optimizer and the consistency that the native module describes."""
+    optimizer, consistency = json.loads(text)
+    ((tag, fields),) = optimizer.items()
+    if tag == "adam":
+        fields["betas"] = fields.pop("beta1"), fields.pop("beta2")
+    return _OPTIMIZERS[tag](**fields), Stale(consistency["stale"]) if isinstance(consistency, dict) else consistency

@@ -1,0 +1,189 @@
+"""Handles on sparse tables, on dense tensors, and on calls that are under way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from paramesh import _native
+from paramesh._arrays import NO_KEYS, Floats, Keys, Shape, as_floats, as_keys
+from paramesh._settings import Consistency, Optimizer, decode
+
+if TYPE_CHECKING:
+    from paramesh._job import Job
+
+T = TypeVar("T")
+Missing: TypeAlias = Literal["init", "zeros"]
+PullPart: TypeAlias = tuple[_native.Store, Keys, bool]
+PushPart: TypeAlias = tuple[_native.Store, Keys, Floats, float | None]
+
+
+class Pending(Generic[T]):
+    """A pull or a push that is under way. An error goes unnoticed unless someone waits for it."""
+
+    def __init__(self, job: Job, native: _native.Pending, convert: Callable[[list[Floats]], T]) -> None:
+        self._job, self._native, self._convert = job, native, convert
+
+    def wait(self, *, timeout: float | None = None) -> T:
+        """Returns the result, as often as it is asked. After `Timeout` or Ctrl-C the call is still under way."""
+        return self._convert(self._native.wait(timeout))
+
+
+class _Stored:
+    """What tables and tensors share."""
+
+    def __init__(self, job: Job, native: _native.Store) -> None:
+        self._job, self._native = job, native
+        self._name, shape, settings = native.describe()
+        self._shape = tuple(shape)
+        self._optimizer, self._consistency = decode(settings)
+
+    @property
+    def name(self) -> str:
+        """Its name in the job."""
+        return self._name
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """Its optimizer, with the learning rate of pushes that give none."""
+        return self._optimizer
+
+    @property
+    def consistency(self) -> Consistency:
+        """When a push takes effect, and what a pull waits for."""
+        return self._consistency
+
+    def _pull(self, part: PullPart, shape: Shape, timeout: float | None) -> Floats:
+        return self._job._native.pull([part], timeout)[0].reshape(shape)
+
+    def _start_pull(self, part: PullPart, shape: Shape) -> Pending[Floats]:
+        return Pending(self._job, self._job._native.start_pull([part], False), lambda flat: flat[0].reshape(shape))
+
+    def _start_push(self, part: PushPart) -> Pending[None]:
+        return Pending(self._job, self._job._native.start_push([part]), lambda _: None)
+
+
+class Table(_Stored):
+    """A sparse table: a row of `dim` floats for any 64-bit id. `Job.table` makes one.
+
+    Ids are integers of any dtype and shape. The rows and gradients that go with them have shape `ids.shape + (dim,)`.
+    """
+
+    def __repr__(self) -> str:
+        return f"<paramesh.Table {self.name!r}, dim={self.dim}, {self.optimizer}, consistency={self.consistency!r}>"
+
+    @property
+    def dim(self) -> int:
+        """The floats in a row."""
+        return self._shape[0]
+
+    def _pull_part(self, ids: ArrayLike, missing: Missing) -> tuple[PullPart, Shape]:
+        if missing not in ("init", "zeros"):
+            raise ValueError(f'missing must be "init" or "zeros", but is {missing!r}')
+        keys, shape = as_keys(ids)
+        return (self._native, keys, missing == "zeros"), shape + self._shape
+
+    def _push_part(self, ids: ArrayLike, gradients: ArrayLike, lr: float | None) -> PushPart:
+        keys, shape = as_keys(ids)
+        values = as_floats(gradients, shape + self._shape, f"the gradients for table {self.name!r}")
+        return self._native, keys, values, lr
+
+    def pull(self, ids: ArrayLike, *, missing: Missing = "init", timeout: float | None = None) -> Floats:
+        """Returns the rows of `ids`. An id with no row reads as its first value, or as zeros; a pull stores nothing."""
+        return self._pull(*self._pull_part(ids, missing), timeout)
+
+    def start_pull(self, ids: ArrayLike, *, missing: Missing = "init") -> Pending[Floats]:
+        """Sends a pull, and returns without waiting for its answer."""
+        return self._start_pull(*self._pull_part(ids, missing))
+
+    def push(
+        self, ids: ArrayLike, gradients: ArrayLike, *, lr: float | None = None, timeout: float | None = None
+    ) -> None:
+        """Gives the optimizer a gradient for each id, and returns when every copy has them.
+
+        The gradients of a repeated id are added up. `lr` replaces the table's learning rate for this push.
+        """
+        self._job._native.push([self._push_part(ids, gradients, lr)], timeout)
+
+    def start_push(self, ids: ArrayLike, gradients: ArrayLike, *, lr: float | None = None) -> Pending[None]:
+        """Sends a push, and returns without waiting for its acknowledgement. The arrays may be reused at once."""
+        return self._start_push(self._push_part(ids, gradients, lr))
+
+    def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
+        """Sets the weights of `ids`, and leaves their optimizer state. Of a repeated id's rows, the last stands.
+
+        In a synchronous table it takes effect when the step ends.
+        """
+        keys, shape = as_keys(ids)
+        self._native.assign(keys, as_floats(rows, shape + self._shape, f"the rows for table {self.name!r}"))
+
+    def remove(self, ids: ArrayLike) -> None:
+        """Forgets the rows of `ids`, with their optimizer state.
+
+        In a synchronous table it takes effect when the step ends.
+        """
+        self._native.remove(as_keys(ids)[0])
+
+    def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
+        """Returns whether each id has a stored row."""
+        keys, shape = as_keys(ids)
+        return self._native.contains(keys).reshape(shape)
+
+    def items(self) -> Iterator[tuple[NDArray[np.int64], Floats]]:
+        """Yields the stored ids and rows in batches, in no order. A row that is there throughout comes exactly once."""
+        batches = self._native.items()
+        while batch := batches.next():
+            yield batch[0].view(np.int64), batch[1].reshape(-1, self.dim)
+
+    def __len__(self) -> int:
+        """Asks the servers how many rows are stored."""
+        return self._native.count()
+
+    def __bool__(self) -> bool:
+        """A handle is true even if it has no rows, so that `if table:` is not a round trip."""
+        return True
+
+
+class Tensor(_Stored):
+    """A dense tensor, spread over the servers in blocks. `Job.tensor` makes one."""
+
+    def __repr__(self) -> str:
+        settings = f"shape={self.shape}, {self.optimizer}, consistency={self.consistency!r}"
+        return f"<paramesh.Tensor {self.name!r}, {settings}>"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of its values, and of a gradient."""
+        return self._shape
+
+    def _pull_part(self) -> tuple[PullPart, Shape]:
+        return (self._native, NO_KEYS, False), self._shape
+
+    def _push_part(self, gradient: ArrayLike, lr: float | None) -> PushPart:
+        return self._native, NO_KEYS, as_floats(gradient, self._shape, f"the gradients for tensor {self.name!r}"), lr
+
+    def pull(self, *, timeout: float | None = None) -> Floats:
+        """Returns its values."""
+        return self._pull(*self._pull_part(), timeout)
+
+    def start_pull(self) -> Pending[Floats]:
+        """Sends a pull, and returns without waiting for its answer."""
+        return self._start_pull(*self._pull_part())
+
+    def push(self, gradient: ArrayLike, *, lr: float | None = None, timeout: float | None = None) -> None:
+        """Gives the optimizer a gradient, and returns when every copy has it. `lr` is for this push alone."""
+        self._job._native.push([self._push_part(gradient, lr)], timeout)
+
+    def start_push(self, gradient: ArrayLike, *, lr: float | None = None) -> Pending[None]:
+        """Sends a push, and returns without waiting for its acknowledgement. The array may be reused at once."""
+        return self._start_push(self._push_part(gradient, lr))
+
+    def assign(self, values: ArrayLike) -> None:
+        """Sets the weights, and leaves the optimizer state.
+
+        In a synchronous tensor it takes effect when the step ends.
+        """
+        self._native.assign(NO_KEYS, as_floats(values, self._shape, f"the values for tensor {self.name!r}"))

@@ -1,0 +1,142 @@
+//! A cluster inside this process, and an operator's handle on any cluster.
+
+use std::sync::{Mutex, PoisonError};
+
+use paramesh::{Error, LocalCluster, OnWorkerLoss, Result};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::checkpoint::Checkpoint;
+use crate::job::Job;
+use crate::wait::wait;
+use crate::{Seconds, Unforked, apply, raise, to_json};
+
+/// It holds nothing once it is closed.
+#[pyclass(frozen, module = "paramesh._native")]
+pub struct Cluster(Unforked<Mutex<Option<LocalCluster>>>);
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Settings {
+    servers: Option<u32>,
+    workers: u32,
+    replicas: Option<u32>,
+    partitions: Option<u32>,
+    threads: Option<u32>,
+    memory_limit: Option<u64>,
+    listen: Option<String>,
+    job: Option<String>,
+    on_worker_loss: String,
+    heartbeat_timeout: Option<Seconds>,
+    formation_timeout: Option<Seconds>,
+    step_timeout: Option<Seconds>,
+}
+
+impl Cluster {
+    fn with<T: Send>(&self, py: Python<'_>, call: impl FnOnce(&LocalCluster) -> Result<T> + Send) -> PyResult<T> {
+        let cluster = self.0.get()?;
+        let result = py.detach(|| match &*cluster.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(cluster) => call(cluster),
+            None => Err(Error::Failed("this cluster has been closed".into())),
+        });
+        result.map_err(raise)
+    }
+}
+
+#[pymethods]
+impl Cluster {
+    #[new]
+    fn start(py: Python<'_>, settings: Settings) -> PyResult<Cluster> {
+        let on_worker_loss = match settings.on_worker_loss.as_str() {
+            "wait" => OnWorkerLoss::Wait,
+            "continue" => OnWorkerLoss::Continue,
+            "fail" => OnWorkerLoss::Fail,
+            other => {
+                let problem = format!("on_worker_loss must be \"wait\", \"continue\" or \"fail\", but is {other:?}");
+                return Err(PyValueError::new_err(problem));
+            }
+        };
+        let mut builder = LocalCluster::builder().workers(settings.workers).on_worker_loss(on_worker_loss);
+        apply!(builder:
+            servers = settings.servers,
+            replicas = settings.replicas,
+            partitions = settings.partitions,
+            threads = settings.threads,
+            memory_limit = settings.memory_limit,
+            listen = settings.listen,
+            job_name = settings.job,
+            heartbeat_timeout = settings.heartbeat_timeout.map(|timeout| timeout.0),
+            formation_timeout = settings.formation_timeout.map(|timeout| timeout.0),
+            step_timeout = settings.step_timeout.map(|timeout| timeout.0),
+        );
+        let cluster = py.detach(|| builder.start()).map_err(raise)?;
+        Ok(Cluster(Unforked::new(Some(cluster).into())))
+    }
+
+    fn address(&self, py: Python<'_>) -> PyResult<String> {
+        self.with(py, |cluster| Ok(cluster.address().into()))
+    }
+
+    fn connect(&self, py: Python<'_>, rank: u32) -> PyResult<Job> {
+        let joining = self.with(py, |cluster| Ok(cluster.connect(rank)))?;
+        Ok(Job(Unforked::new(wait(py, joining)?)))
+    }
+
+    fn kill_server(&self, py: Python<'_>, node_id: &str) -> PyResult<()> {
+        self.with(py, |cluster| cluster.kill_server(node_id))
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let cluster = self.0.get()?;
+        py.detach(|| *cluster.lock().unwrap_or_else(PoisonError::into_inner) = None);
+        Ok(())
+    }
+}
+
+#[pyclass(frozen, module = "paramesh._native")]
+pub struct Admin(Unforked<paramesh::Admin>);
+
+#[pymethods]
+impl Admin {
+    #[new]
+    fn connect(py: Python<'_>, scheduler: &str, timeout: Seconds) -> PyResult<Admin> {
+        let admin = py.detach(|| paramesh::Admin::connect(scheduler, timeout.0)).map_err(raise)?;
+        Ok(Admin(Unforked::new(admin)))
+    }
+
+    fn status(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(to_json(&wait(py, self.0.get()?.status())?))
+    }
+
+    fn settled(&self, py: Python<'_>, timeout: Seconds) -> PyResult<String> {
+        Ok(to_json(&wait(py, self.0.get()?.settled(timeout.0, |_| {}))?))
+    }
+
+    fn scale_out(&self, py: Python<'_>, to: u32) -> PyResult<()> {
+        wait(py, self.0.get()?.scale_out(to))
+    }
+
+    fn roll_back_scale_out(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, self.0.get()?.roll_back_scale_out())
+    }
+
+    fn scale_in(&self, py: Python<'_>, node_ids: Vec<String>) -> PyResult<()> {
+        wait(py, self.0.get()?.scale_in(node_ids))
+    }
+
+    fn evict(&self, py: Python<'_>, node_id: &str) -> PyResult<()> {
+        wait(py, self.0.get()?.evict(node_id))
+    }
+
+    fn save(&self, py: Python<'_>, url: &str) -> PyResult<Checkpoint> {
+        wait(py, self.0.get()?.save(url)).map(Into::into)
+    }
+
+    fn restore(&self, py: Python<'_>, url: &str, force: bool) -> PyResult<Checkpoint> {
+        wait(py, self.0.get()?.restore(url, force)).map(Into::into)
+    }
+
+    fn stop(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, self.0.get()?.stop())
+    }
+}

@@ -1,0 +1,145 @@
+//! Tables and tensors: declaring them, and the calls that name only one.
+
+use numpy::{PyArray1, PyReadonlyArray1};
+use paramesh::{Consistency, Init, Optimizer, Pull, Push, Reduce, Table, TableBuilder, Tensor};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use tokio::sync::Mutex;
+
+use crate::wait::wait;
+use crate::{Unforked, apply, to_json};
+
+pub type Keys<'py> = PyReadonlyArray1<'py, u64>;
+pub type Values<'py> = PyReadonlyArray1<'py, f32>;
+
+/// A table or a tensor.
+#[pyclass(frozen, module = "paramesh._native")]
+pub struct Store(Unforked<Kind>);
+
+enum Kind {
+    Table(Table),
+    Tensor(Tensor),
+}
+
+/// What Python sends as JSON. With nothing in it, and no size, a declaration only opens.
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    optimizer: Option<Optimizer>,
+    init: Option<Init>,
+    seed: Option<u64>,
+    consistency: Option<Consistency>,
+    reduce: Option<Reduce>,
+}
+
+fn configure<'a, T>(
+    mut builder: TableBuilder<'a, T>,
+    settings: &str,
+    first_values: Option<&'a Values<'_>>,
+) -> PyResult<TableBuilder<'a, T>> {
+    let Settings { optimizer, init, seed, consistency, reduce } =
+        serde_json::from_str(settings).map_err(|error| PyValueError::new_err(format!("a wrong setting: {error}")))?;
+    let first_values = first_values.map(|values| values.as_slice()).transpose()?;
+    apply!(builder: optimizer = optimizer, init = init, seed = seed, consistency = consistency, reduce = reduce);
+    apply!(builder: first_values = first_values);
+    Ok(builder)
+}
+
+impl Store {
+    pub fn declare_table(
+        py: Python<'_>,
+        mut builder: TableBuilder<'_, Table>,
+        dim: Option<usize>,
+        settings: &str,
+        first_values: Option<Values<'_>>,
+    ) -> PyResult<Store> {
+        apply!(builder: dim = dim);
+        let table = wait(py, configure(builder, settings, first_values.as_ref())?.into_future())?;
+        Ok(Store(Unforked::new(Kind::Table(table))))
+    }
+
+    pub fn declare_tensor(
+        py: Python<'_>,
+        mut builder: TableBuilder<'_, Tensor>,
+        shape: Option<Vec<usize>>,
+        settings: &str,
+        first_values: Option<Values<'_>>,
+    ) -> PyResult<Store> {
+        apply!(builder: shape = shape);
+        let tensor = wait(py, configure(builder, settings, first_values.as_ref())?.into_future())?;
+        Ok(Store(Unforked::new(Kind::Tensor(tensor))))
+    }
+
+    /// A tensor ignores `keys`.
+    pub fn pull<'a>(&'a self, keys: &'a [u64]) -> PyResult<Pull<'a>> {
+        Ok(match self.0.get()? {
+            Kind::Table(table) => Pull::rows(table, keys),
+            Kind::Tensor(tensor) => Pull::tensor(tensor),
+        })
+    }
+
+    /// A tensor ignores `keys`.
+    pub fn push<'a>(&'a self, keys: &'a [u64], gradients: &'a [f32]) -> PyResult<Push<'a>> {
+        Ok(match self.0.get()? {
+            Kind::Table(table) => Push::rows(table, keys, gradients),
+            Kind::Tensor(tensor) => Push::tensor(tensor, gradients),
+        })
+    }
+
+    fn table(&self) -> PyResult<&Table> {
+        match self.0.get()? {
+            Kind::Table(table) => Ok(table),
+            Kind::Tensor(tensor) => Err(PyTypeError::new_err(format!("tensor {:?} has no rows", tensor.name()))),
+        }
+    }
+}
+
+#[pymethods]
+impl Store {
+    /// Its name, its shape (`[dim]` for a table), and its optimizer and consistency as JSON.
+    fn describe(&self) -> PyResult<(&str, Vec<usize>, String)> {
+        Ok(match self.0.get()? {
+            Kind::Table(table) => (table.name(), vec![table.dim()], to_json(&(table.optimizer(), table.consistency()))),
+            Kind::Tensor(tensor) => {
+                (tensor.name(), tensor.shape().into(), to_json(&(tensor.optimizer(), tensor.consistency())))
+            }
+        })
+    }
+
+    fn assign(&self, py: Python<'_>, keys: Keys<'_>, values: Values<'_>) -> PyResult<()> {
+        match self.0.get()? {
+            Kind::Table(table) => wait(py, table.assign(keys.as_slice()?, values.as_slice()?)),
+            Kind::Tensor(tensor) => wait(py, tensor.assign(values.as_slice()?)),
+        }
+    }
+
+    fn remove(&self, py: Python<'_>, keys: Keys<'_>) -> PyResult<()> {
+        wait(py, self.table()?.remove(keys.as_slice()?))
+    }
+
+    fn contains<'py>(&self, py: Python<'py>, keys: Keys<'_>) -> PyResult<Bound<'py, PyArray1<bool>>> {
+        Ok(PyArray1::from_vec(py, wait(py, self.table()?.contains(keys.as_slice()?))?))
+    }
+
+    fn count(&self, py: Python<'_>) -> PyResult<u64> {
+        wait(py, self.table()?.len())
+    }
+
+    fn items(&self) -> PyResult<Items> {
+        Ok(Items(Unforked::new(self.table()?.items().into())))
+    }
+}
+
+#[pyclass(frozen, module = "paramesh._native")]
+pub struct Items(Unforked<Mutex<paramesh::Items>>);
+
+type Batch<'py> = (Bound<'py, PyArray1<u64>>, Bound<'py, PyArray1<f32>>);
+
+#[pymethods]
+impl Items {
+    fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<Batch<'py>>> {
+        let items = self.0.get()?;
+        let batch = wait(py, async { items.lock().await.next().await })?;
+        Ok(batch.map(|(keys, rows)| (PyArray1::from_vec(py, keys), PyArray1::from_vec(py, rows))))
+    }
+}

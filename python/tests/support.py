@@ -1,0 +1,65 @@
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PARAMESH = [sys.executable, "-m", "paramesh"]
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def together(function, jobs):
+    pool = ThreadPoolExecutor(len(jobs))
+    try:
+        return list(pool.map(function, jobs))
+    finally:
+        # After a failure the other threads wait for the failed one, until the cluster is closed.
+        pool.shutdown(wait=False)
+
+
+def until(condition):
+    deadline = time.monotonic() + 90
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def standing(cluster, rank):
+    workers = [node for node in cluster.admin.status()["nodes"] if node["role"] == "worker" and node["rank"] == rank]
+    return workers[0]["standing"] if workers else None
+
+
+def is_listening(address):
+    host, port = address.split(":")
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == 0
+
+
+@contextlib.contextmanager
+def started(command, **environment):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = list(map(str, command))
+    with subprocess.Popen(command, env=os.environ | environment, text=True, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def python(source):
+    return [sys.executable, "-u", "-c", textwrap.dedent(source)]
+
+
+def output(command, **environment):
+    with started(command, **environment) as process:
+        out, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return out

@@ -10,8 +10,18 @@ from typing import Any, Literal
 from paramesh import _native
 from paramesh._arrays import as_count
 from paramesh._checkpoints import Checkpoint, Url, checkpoint
-from paramesh._job import Job, scheduler_address, setting
+from paramesh._job import Job
 from paramesh._lifetime import Ending
+
+
+def _setting(value: int | None, name: str) -> int | None:
+    """Checks a count or, if none was given, reads it from the environment."""
+    variable = f"PARAMESH_{name.upper()}"
+    if value is None and (text := os.environ.get(variable)):
+        if not text.isdecimal():
+            raise ValueError(f"{variable} must be a number from 0, but is {text!r}")
+        value = int(text)
+    return None if value is None else as_count(value, name)
 
 
 class Admin:
@@ -19,15 +29,22 @@ class Admin:
 
     Args:
         scheduler: Its `host:port`. Default `PARAMESH_SCHEDULER`.
+        token: The cluster's secret. Default `PARAMESH_TOKEN` or `PARAMESH_TOKEN_FILE`.
         timeout: A call fails once the scheduler has said nothing for this many seconds.
     """
 
-    def __init__(self, scheduler: str | None = None, *, timeout: float = 30.0) -> None:
-        self._native = _native.Admin(scheduler_address(scheduler), timeout)
+    def __init__(self, scheduler: str | None = None, *, token: str | None = None, timeout: float = 30.0) -> None:
+        if not (scheduler := scheduler or os.environ.get("PARAMESH_SCHEDULER")):
+            raise ValueError("no scheduler was given: pass its host:port, or set PARAMESH_SCHEDULER")
+        self._native = _native.Admin(scheduler, token, timeout)
 
     def status(self) -> dict[str, Any]:
         """Returns what `paramesh status --json` prints."""
         return dict(json.loads(self._native.status()))
+
+    def stacks(self, node_id: str) -> dict[str, Any]:
+        """Returns what the actors and threads of a node, or of `"scheduler"`, are doing."""
+        return dict(json.loads(self._native.stacks(node_id)))
 
     def wait(self, *, timeout: float = 300.0) -> dict[str, Any]:
         """Returns the status once the cluster is ready, nothing is moving and every partition has all its copies."""
@@ -74,6 +91,7 @@ class LocalCluster:
         memory_limit: Bytes for each server. Default: no limit.
         listen: The scheduler's `host:port`. Default: a free port on loopback.
         job: The job's name. Default `PARAMESH_JOB`, else `"paramesh"`.
+        token: A secret that every connection needs. Default `PARAMESH_TOKEN` or `PARAMESH_TOKEN_FILE`.
         on_worker_loss: Whether steps wait for a lost worker's replacement, go on without it, or end the job.
         heartbeat_timeout: Seconds of silence after which a node is lost. Default 3.
         formation_timeout: Seconds to wait for the first workers, and for a replacement. Default 300.
@@ -91,25 +109,28 @@ class LocalCluster:
         memory_limit: int | None = None,
         listen: str | None = None,
         job: str | None = None,
+        token: str | None = None,
         on_worker_loss: Literal["wait", "continue", "fail"] = "wait",
         heartbeat_timeout: float | None = None,
         formation_timeout: float | None = None,
         step_timeout: float | None = None,
     ) -> None:
         settings = {
-            "servers": setting(servers, "servers", "PARAMESH_SERVERS"),
+            "servers": _setting(servers, "servers"),
             "workers": as_count(workers, "workers"),
-            "replicas": setting(replicas, "replicas", "PARAMESH_REPLICAS"),
-            "partitions": setting(partitions, "partitions", "PARAMESH_PARTITIONS"),
-            "threads": setting(threads, "threads", "PARAMESH_THREADS"),
+            "replicas": _setting(replicas, "replicas"),
+            "partitions": _setting(partitions, "partitions"),
+            "threads": _setting(threads, "threads"),
             "memory_limit": None if memory_limit is None else as_count(memory_limit, "memory_limit", 64),
             "listen": listen,
             "job": job or os.environ.get("PARAMESH_JOB") or None,
+            "token": token,
             "on_worker_loss": on_worker_loss,
             "heartbeat_timeout": heartbeat_timeout,
             "formation_timeout": formation_timeout,
             "step_timeout": step_timeout,
         }
+        self._token = token
         self._native = native = _native.Cluster(settings)
         self._ending = Ending(self, lambda _: native.close())
 
@@ -127,7 +148,7 @@ class LocalCluster:
     @functools.cached_property
     def admin(self) -> Admin:
         """For status, scaling and checkpoints."""
-        return Admin(self.address)
+        return Admin(self.address, token=self._token)
 
     def connect(self, rank: int) -> Job:
         """Joins as the worker of `rank`. It does not wait for the other workers, so one thread can connect them all."""

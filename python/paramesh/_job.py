@@ -340,28 +340,6 @@ class Job:
         self._ending(True)
 
 
-def setting(value: int | None, what: str, *variables: str) -> int | None:
-    """Checks a count or, if none was given, reads it from the first of the environment's `variables` that is set."""
-    if value is not None:
-        return as_count(value, what)
-    for variable in variables:
-        if text := os.environ.get(variable):
-            if not text.isdecimal():
-                raise ValueError(f"{variable} must be a number from 0, but is {text!r}")
-            return as_count(int(text), variable)
-    return None
-
-
-def scheduler_address(scheduler: str | None) -> str:
-    """The address that was given, or else the environment's."""
-    if address := scheduler or os.environ.get("PARAMESH_SCHEDULER"):
-        return address
-    raise ValueError(
-        "no scheduler was named: give its host:port, set PARAMESH_SCHEDULER, or start this program with "
-        "`paramesh run`; paramesh.local() starts a cluster in this process"
-    )
-
-
 def connect(
     scheduler: str | None = None,
     *,
@@ -369,20 +347,23 @@ def connect(
     job: str | None = None,
     role: Literal["worker", "observer"] = "worker",
     node_id: str | None = None,
+    token: str | None = None,
     timeout: float | None = None,
 ) -> Job:
     """Joins a cluster, which need not be up yet. A worker waits until the job's first workers have all come.
 
+    What is not given comes from the `PARAMESH_` variables, and else from those of torchrun, Slurm and other launchers.
+
     Args:
-        scheduler: Its `host:port`. Default `PARAMESH_SCHEDULER`.
-        rank: The rank to take. Default `PARAMESH_RANK`, else `RANK`, else a lost worker's rank or the next.
+        scheduler: Its `host:port`, or several with commas between. Default `PARAMESH_SCHEDULER`.
+        rank: The rank to take. Default `PARAMESH_RANK`, else the launcher's, else a lost worker's rank or the next.
         job: The job's name, which must be the scheduler's. Default `PARAMESH_JOB`, else `"paramesh"`.
         role: An `"observer"` reads without waiting for any step, holds up none, and cannot write.
         node_id: The name that `status` shows. A worker that restarts under its old id gets its rank back.
+        token: The cluster's secret. Default `PARAMESH_TOKEN` or `PARAMESH_TOKEN_FILE`. TLS is set in the environment.
         timeout: Seconds that joining may take. Default: 300 to reach the scheduler, and then its formation timeout.
     """
     if role not in ("worker", "observer"):
         raise ValueError(f'role must be "worker" or "observer", but is {role!r}')
-    rank = setting(rank, "rank", "PARAMESH_RANK", "RANK") if role == "worker" else None
-    job = job or os.environ.get("PARAMESH_JOB") or None
-    return Job(_native.Job(scheduler_address(scheduler), rank, job, node_id, role == "observer", timeout))
+    rank = None if rank is None else as_count(rank, "rank")
+    return Job(_native.Job(scheduler, rank, job, node_id, role == "observer", token, timeout))

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::checkpoint::Checkpoint;
 use crate::job::Job;
 use crate::wait::wait;
-use crate::{Seconds, Unforked, apply, raise, to_json};
+use crate::{Seconds, Unforked, apply, raise, security, to_json};
 
 /// It holds nothing once it is closed.
 #[pyclass(frozen, module = "paramesh._native")]
@@ -26,6 +26,7 @@ struct Settings {
     memory_limit: Option<u64>,
     listen: Option<String>,
     job: Option<String>,
+    token: Option<String>,
     on_worker_loss: String,
     heartbeat_timeout: Option<Seconds>,
     formation_timeout: Option<Seconds>,
@@ -56,7 +57,10 @@ impl Cluster {
                 return Err(PyValueError::new_err(problem));
             }
         };
-        let mut builder = LocalCluster::builder().workers(settings.workers).on_worker_loss(on_worker_loss);
+        let mut builder = LocalCluster::builder()
+            .workers(settings.workers)
+            .on_worker_loss(on_worker_loss)
+            .security(security(settings.token)?);
         apply!(builder:
             servers = settings.servers,
             replicas = settings.replicas,
@@ -99,13 +103,18 @@ pub struct Admin(Unforked<paramesh::Admin>);
 #[pymethods]
 impl Admin {
     #[new]
-    fn connect(py: Python<'_>, scheduler: &str, timeout: Seconds) -> PyResult<Admin> {
-        let admin = py.detach(|| paramesh::Admin::connect(scheduler, timeout.0)).map_err(raise)?;
+    fn connect(py: Python<'_>, scheduler: &str, token: Option<String>, timeout: Seconds) -> PyResult<Admin> {
+        let security = security(token)?;
+        let admin = py.detach(|| paramesh::Admin::connect_with(scheduler, timeout.0, &security)).map_err(raise)?;
         Ok(Admin(Unforked::new(admin)))
     }
 
     fn status(&self, py: Python<'_>) -> PyResult<String> {
         Ok(to_json(&wait(py, self.0.get()?.status())?))
+    }
+
+    fn stacks(&self, py: Python<'_>, node_id: &str) -> PyResult<String> {
+        Ok(to_json(&wait(py, self.0.get()?.stacks(node_id))?))
     }
 
     fn settled(&self, py: Python<'_>, timeout: Seconds) -> PyResult<String> {

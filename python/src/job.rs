@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use crate::checkpoint::Checkpoint;
 use crate::table::{Keys, Store, Values};
 use crate::wait::{Arrays, Pending, into_arrays, wait, wait_at_most};
-use crate::{Seconds, Unforked, apply, to_json};
+use crate::{Seconds, Unforked, apply, security, to_json};
 
 /// Finishing is part of an interpreter's exit, so it waits less long for a silent scheduler than other calls do.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
@@ -52,16 +52,19 @@ impl Job {
 #[pymethods]
 impl Job {
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "they are those of `paramesh.connect`")]
     fn connect(
         py: Python<'_>,
-        scheduler: String,
+        scheduler: Option<String>,
         rank: Option<u32>,
         job: Option<String>,
         node_id: Option<String>,
         observer: bool,
+        token: Option<String>,
         timeout: Option<Seconds>,
     ) -> PyResult<Job> {
-        let mut builder = paramesh::Job::builder(scheduler).observer(observer);
+        let mut builder = paramesh::Job::builder_from_env().observer(observer).security(security(token)?);
+        apply!(builder: scheduler = scheduler);
         apply!(builder: rank = rank, job_name = job, node_id = node_id, timeout = timeout.map(|timeout| timeout.0));
         Ok(Job(Unforked::new(wait(py, builder.connect())?)))
     }

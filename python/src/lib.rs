@@ -65,6 +65,13 @@ fn raise(error: paramesh::Error) -> PyErr {
     }
 }
 
+/// The environment's settings, with `token` in place of its token.
+fn security(token: Option<String>) -> PyResult<paramesh::Security> {
+    let mut security = paramesh::Security::from_env().map_err(raise)?;
+    apply!(security: token = token);
+    Ok(security)
+}
+
 fn to_json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).expect("settings and statuses have only text for keys")
 }

@@ -8,6 +8,8 @@ from support import standing, together, until
 
 import paramesh
 
+TORCHRUN = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+
 
 def counter(job, **settings):
     return job.table("counter", dim=1, optimizer=paramesh.SGD(lr=1), **settings)
@@ -55,7 +57,9 @@ def test_an_observer_reads_and_cannot_write(job):
             observer.table("counter").push([1], [[1]])
 
 
-@pytest.mark.parametrize(("environment", "rank"), [({"RANK": "1"}, 1), ({"RANK": "0", "PARAMESH_RANK": "1"}, 1)])
+@pytest.mark.parametrize(
+    ("environment", "rank"), [(TORCHRUN | {"RANK": "1"}, 1), (TORCHRUN | {"RANK": "0", "PARAMESH_RANK": "1"}, 1)]
+)
 def test_settings_default_from_the_environment(monkeypatch, environment, rank):
     for name, value in (environment | {"PARAMESH_JOB": "ads", "PARAMESH_SERVERS": "3"}).items():
         monkeypatch.setenv(name, value)
@@ -76,6 +80,17 @@ def test_a_connection_that_cannot_be_made_says_why(cluster, monkeypatch):
     monkeypatch.setenv("PARAMESH_RANK", "first")
     with pytest.raises(ValueError, match="PARAMESH_RANK"):
         paramesh.connect(cluster.address)
+
+
+def test_a_cluster_with_a_token_admits_only_those_who_know_it():
+    with paramesh.local(token="a long random secret", partitions=8) as job:
+        counter(job).push([1], [[1]])
+        with pytest.raises(paramesh.Error, match="token"):
+            paramesh.connect(job.cluster.address, role="observer", token="another random secret")
+        with paramesh.connect(job.cluster.address, role="observer", token="a long random secret") as observer:
+            assert observer.table("counter").pull(1) == -1
+        job.cluster.admin.wait()
+        assert job.cluster.admin.stacks("server-0")["actors"]
 
 
 def test_a_checkpoint_resumes_on_another_number_of_servers(pair, tmp_path):

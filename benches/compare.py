@@ -19,15 +19,18 @@ MOST_STOLEN = 0.05
 
 
 def value(command: list[str]) -> float:
+    """Runs a benchmark, and returns its figure."""
     return float(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["value"])
 
 
 def stolen_and_total_ticks() -> tuple[int, int]:
+    """Returns the CPU time that the host has taken since boot, and all CPU time."""
     ticks = [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
     return ticks[7], sum(ticks)
 
 
 def compare(ours: list[str], theirs: list[str]) -> list[tuple[float, float]]:
+    """Returns both figures of each quiet round."""
     rounds: list[tuple[float, float]] = []
     for _ in range(4 * ROUNDS):
         stolen, total = stolen_and_total_ticks()
@@ -41,6 +44,7 @@ def compare(ours: list[str], theirs: list[str]) -> list[tuple[float, float]]:
 
 
 def main() -> None:
+    """Prints a line for each workload."""
     if len(sys.argv) < 3:
         sys.exit(__doc__)
     paramesh, yardstick, *workloads = sys.argv[1:]

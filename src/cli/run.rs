@@ -123,7 +123,8 @@ impl Supervisor {
             }
             Role::Worker(rank) => {
                 let mut worker = Command::new(&command[0]);
-                super::security::pass_on(&mut worker);
+                // An id that this process has inherited cannot be that of every worker.
+                super::security::pass_on(worker.env_remove("PARAMESH_NODE_ID"));
                 worker.args(&command[1..]).env("PARAMESH_SCHEDULER", listen).env("PARAMESH_RANK", rank.to_string());
                 Process(
                     worker

@@ -61,7 +61,7 @@ fn read_threads() -> io::Result<String> {
     // Not a pipe: this thread is stopped too for a moment, and could not empty one.
     let (mut output, start) = (tempfile::tempfile()?, Instant::now());
     let mut command = Command::new("eu-stack");
-    command.args(["-n", "64", "-p", &std::process::id().to_string()]).env_remove("DEBUGINFOD_URLS");
+    command.args(["--raw", "-n", "64", "-p", &std::process::id().to_string()]).env_remove("DEBUGINFOD_URLS");
     let mut child = command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?;
     while child.try_wait()?.is_none() {
         if start.elapsed() > TIMEOUT {
@@ -72,10 +72,14 @@ fn read_threads() -> io::Result<String> {
     let mut bytes = Vec::new();
     output.rewind()?;
     output.take(MAX_BYTES).read_to_end(&mut bytes)?;
+    let demangled = |line: &str| match line.rsplit_once(' ') {
+        Some((frame, symbol)) => format!("{frame} {:#}\n", rustc_demangle::demangle(symbol)),
+        None => format!("{line}\n"),
+    };
     let named = |line: &str| {
         let thread = line.strip_prefix("TID ")?.strip_suffix(':')?;
         let name = std::fs::read_to_string(format!("/proc/self/task/{thread}/comm")).ok()?;
         Some(format!("\nthread {thread} ({}):\n", name.trim_end()))
     };
-    Ok(String::from_utf8_lossy(&bytes).lines().map(|line| named(line).unwrap_or_else(|| format!("{line}\n"))).collect())
+    Ok(String::from_utf8_lossy(&bytes).lines().map(|line| named(line).unwrap_or_else(|| demangled(line))).collect())
 }

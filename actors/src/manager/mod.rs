@@ -30,6 +30,7 @@ pub struct NodeManager {
     pulses: BTreeMap<String, Pulse>,
     /// By link, each with the link of the applicant or the id of the node that it checks on.
     probes: BTreeMap<u64, (OwnedLink, Probed)>,
+    ended: bool,
 }
 
 #[derive(Clone)]
@@ -75,6 +76,9 @@ pub struct Recover {
 /// The Scheduler has changed a node's standing.
 pub struct Dismiss(pub Node);
 
+/// The job has ended, so a node that goes is no cause for alarm.
+pub struct Ended;
+
 pub struct News {
     pub session: u64,
     pub item: NewsItem,
@@ -95,6 +99,7 @@ actor!(NodeManager {
     Event => on_event,
     Recover => on_recover,
     Dismiss => on_dismiss,
+    Ended => on_ended,
 });
 
 impl Part for NodeManager {
@@ -102,7 +107,14 @@ impl Part for NodeManager {
     type Setup = ManagerSetup;
 
     fn new(base: Base<Self>) -> Self {
-        NodeManager { base, cluster: None, visitors: BTreeMap::new(), pulses: BTreeMap::new(), probes: BTreeMap::new() }
+        NodeManager {
+            base,
+            cluster: None,
+            visitors: BTreeMap::new(),
+            pulses: BTreeMap::new(),
+            probes: BTreeMap::new(),
+            ended: false,
+        }
     }
 
     fn base(&mut self) -> &mut Base<Self> {
@@ -158,6 +170,10 @@ impl NodeManager {
         }
     }
 
+    fn on_ended(&mut self, _: Ended, _: &mut Context<Self>) {
+        self.ended = true;
+    }
+
     fn record(&mut self, node: Node) -> bool {
         if !node.standing.is_present() {
             self.pulses.remove(node.id());
@@ -177,7 +193,9 @@ impl NodeManager {
         let Some(node) = self.node(id).filter(|node| node.standing.is_present() && node.standing != standing) else {
             return;
         };
-        tracing::warn!("{} is lost: {reason}", node.describe());
+        if !self.ended {
+            tracing::warn!("{} is lost: {reason}", node.describe());
+        }
         let standing = match node.identity.role {
             Role::Server => standing,
             _ => Standing::Evicted(format!("{} was declared lost, because {reason}", node.describe())),

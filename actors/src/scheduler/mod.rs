@@ -30,7 +30,7 @@ use operations::{Errand, Operator};
 use paramesh_messages::{Admission, Ask, Epoch, Error, Identity, Message, Notice, Result, Role, View};
 pub use state::{OnWorkerLoss, Options, State};
 
-use crate::manager::{Dismiss, News, NewsItem, Recover};
+use crate::manager::{Dismiss, Ended, News, NewsItem, Recover};
 use crate::probe::{Branch, Bug, planted, reached};
 use crate::supervision::{Base, actor};
 use crate::{Envelope, Link, NodeManager, Part, StateStore};
@@ -224,6 +224,7 @@ impl Scheduler {
             (Ok(()), Some(Saving { state, notices, .. })) => {
                 if state.view.ended.is_some() {
                     self.ended_at.get_or_insert(self.base.now);
+                    self.base.setup.manager.do_send(Envelope(Ended));
                     // The view makes each node exit, so whoever asked for the end hears first.
                     notices.iter().for_each(|(link, notice)| link.send(notice.clone()));
                 }

@@ -20,6 +20,7 @@ fn check_job(commands: impl IntoIterator<Item = Command>, ranks: &[u32]) -> Vec<
     let mut processes: Vec<_> = commands.into_iter().map(start).collect();
     processes.iter_mut().for_each(|process| assert_eq!(process.exit_code(), Some(0)));
     let logs: String = processes.iter().map(Process::log).collect();
+    assert!(!logs.contains(" is lost"), "{logs}");
     let mut finished: Vec<_> = logs.lines().filter_map(|line| line.strip_prefix("finished as rank ")).collect();
     let expected: Vec<_> = ranks.iter().map(|rank| format!("{rank} of {}", ranks.len())).collect();
     if ranks.is_sorted() {

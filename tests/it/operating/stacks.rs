@@ -32,7 +32,12 @@ fn a_server_answers_while_its_shard_is_stuck() {
     if has("eu-stack") {
         let threads = report["threads"].as_str().unwrap();
         let stuck = threads.split("\n\n").find(|thread| thread.contains("(paramesh-shard0)"));
-        assert!(stuck.is_some_and(|frames| frames.contains("write") && frames.contains("tracing")), "{threads}");
+        assert!(
+            stuck.is_some_and(
+                |frames| frames.contains("write") && frames.contains("paramesh::real::tcp::run::{{closure}}")
+            ),
+            "{threads}"
+        );
     }
 }
 

@@ -34,8 +34,8 @@ impl Etcd {
     fn scheduler(&self, flags: &str, logs: &str) -> Process {
         let state = format!("etcd://{}:1,{}/job", own_host(), self.address);
         let scheduler =
-            Process::listening(&mut paramesh(&format!("scheduler --listen 127.0.0.1:0 --state {state} {flags}")));
-        until(logs, || scheduler.log().contains(logs).then_some(()));
+            Process::node(&mut paramesh(&format!("scheduler --listen 127.0.0.1:0 --state {state} {flags}")));
+        eventually(logs, || scheduler.log().contains(logs).then_some(()));
         scheduler
     }
 
@@ -43,7 +43,7 @@ impl Etcd {
     fn pair(&self, servers: usize, flags: &str) -> (Process, Cluster) {
         let flags = format!("--servers {servers} {flags}");
         let (leader, standby) = (self.scheduler(&flags, "this scheduler leads"), self.scheduler(&flags, "standing by"));
-        let common = format!("--scheduler {},{}", standby.address("listen"), leader.address("listen"));
+        let common = format!("--scheduler {},{}", standby.address(), leader.address());
         let mut cluster = Cluster { scheduler: standby, servers: Vec::new(), common };
         (0..servers).for_each(|_| cluster.add_server());
         (leader, cluster)
@@ -75,17 +75,17 @@ fn the_other_scheduler_finishes_a_move_and_the_bits_are_the_same() {
     assert_eq!([curl(&cluster.url("/healthz"), &[]).0, curl(&cluster.url("/readyz"), &[]).0], [200, 503]);
 
     // While a source stands still, the move cannot end.
-    cluster.servers[0].signal("STOP");
+    cluster.servers[0].signal(Signal::SIGSTOP);
     cluster.add_server();
-    until("the move to begin", || (cluster.status()["moving"].as_u64() > Some(0)).then_some(()));
+    eventually("the move to begin", || (cluster.status()["moving"].as_u64() > Some(0)).then_some(()));
     drop(leader);
-    cluster.servers[0].signal("CONT");
+    cluster.servers[0].signal(Signal::SIGCONT);
     train(&job, 10..20);
     cluster.settle();
     let status = cluster.status();
     assert!(status["nodes"][2]["id"] == "s2" && status["nodes"][2]["copies"].as_u64() >= Some(20), "{status}");
 
-    let calm = LocalCluster::builder().heartbeat_timeout(DEADLINE).start().unwrap();
+    let calm = LocalCluster::builder().heartbeat_timeout(PATIENCE).start().unwrap();
     assert!(train(&job, 20..30) == train(&calm.connect(0).wait().unwrap(), 0..30));
 }
 
@@ -97,10 +97,10 @@ fn nodes_leave_a_paused_leader_which_then_exits() {
     let etcd = Etcd::start();
     let (mut leader, cluster) = etcd.pair(1, "--workers 0 --heartbeat-timeout 8s");
     cluster.settle();
-    leader.signal("STOP");
+    leader.signal(Signal::SIGSTOP);
     cluster.settle();
-    leader.signal("CONT");
-    assert!(leader.exit_code() == Some(1) && leader.log().contains("no longer leads"));
+    leader.signal(Signal::SIGCONT);
+    assert!(leader.exit().code() == Some(1) && leader.log().contains("no longer leads"));
     assert_eq!(cluster.status()["nodes"][0]["standing"], "alive");
 }
 
@@ -114,10 +114,10 @@ fn a_deposed_leader_saves_nothing() {
     cluster.settle();
     // It is not told: its lease is still good, and only the check in each save stands in its way.
     etcd.call("deleterange", "leader");
-    until("the other to lead", || cluster.scheduler.log().contains("this scheduler leads").then_some(()));
-    let words = format!("stop --scheduler {}", leader.address("listen"));
+    eventually("the other to lead", || cluster.scheduler.log().contains("this scheduler leads").then_some(()));
+    let words = format!("stop --scheduler {}", leader.address());
     assert_eq!(paramesh(&words).output().unwrap().status.code(), Some(1));
-    assert!(leader.exit_code() == Some(1) && leader.log().contains("etcd has refused to save"));
+    assert!(leader.exit().code() == Some(1) && leader.log().contains("etcd has refused to save"));
     cluster.settle();
     assert!(etcd.call("range", "state")["kvs"].is_array());
 }
@@ -131,9 +131,9 @@ fn a_standby_exits_when_the_job_ends_and_a_leader_when_etcd_does() {
     let (mut leader, mut cluster) = etcd.pair(1, "--workers 0 --heartbeat-timeout 30s");
     cluster.settle();
     assert!(cluster.run("stop").status.success());
-    assert_eq!((leader.exit_code(), cluster.scheduler.exit_code()), (Some(0), Some(0)));
+    assert_eq!((leader.exit().code(), cluster.scheduler.exit().code()), (Some(0), Some(0)));
 
     let mut next = etcd.scheduler("", "this scheduler leads");
     drop(etcd.process);
-    assert!(next.exit_code() == Some(1) && next.log().contains("no longer leads: cannot use etcd"));
+    assert!(next.exit().code() == Some(1) && next.log().contains("no longer leads: cannot use etcd"));
 }

@@ -20,13 +20,13 @@ fn the_probes_tell_a_live_scheduler_from_a_ready_cluster() {
     assert_eq!(curl_json(&cluster.url("/api/status"), &[]).1["placement"], cluster.status()["placement"]);
     assert_eq!(curl(&cluster.url("/nothing"), &[]).0, 404);
     cluster.servers.clear();
-    until("the loss to show", || (curl(&cluster.url("/readyz"), &[]).0 == 503).then_some(()));
+    eventually("the loss to show", || (curl(&cluster.url("/readyz"), &[]).0 == 503).then_some(()));
 }
 
 #[test]
 fn an_http_port_in_use_is_named() {
     let cluster = Cluster::start(1, "", "");
-    let taken = cluster.scheduler.address("http");
+    let taken = cluster.http();
     let output = paramesh(&format!("scheduler --listen 127.0.0.1:0 --http {taken}")).output().unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert!(text(&output.stderr).contains(&format!("--http: cannot listen on {taken}")), "{output:?}");
@@ -52,7 +52,7 @@ fn metrics_count_what_happened_and_pass_promtool() {
         r#"paramesh_table_rows{table="a\"b\\c\n"} 3"#,
         r#"paramesh_server_rows{node="s1",role="server","#,
     ];
-    let page = until("the metrics", || {
+    let page = eventually("the metrics", || {
         let page = curl(&cluster.url("/metrics"), &[]).1;
         expected.iter().all(|expected| page.lines().any(|line| line.starts_with(expected))).then_some(page)
     });
@@ -63,7 +63,7 @@ fn metrics_count_what_happened_and_pass_promtool() {
             "curl -s --noproxy '*' \"$0\" | promtool check metrics",
             &cluster.url("/metrics"),
         ]));
-        assert_eq!(promtool.exit_code(), Some(0));
+        assert_eq!(promtool.exit().code(), Some(0));
     }
 }
 
@@ -108,7 +108,7 @@ fn mindspores_routes_scale_out_roll_back_and_scale_in() {
     cluster.add_server();
     cluster.settle();
     assert_eq!(curl(&cluster.url("/scalein"), &["-d", r#"{"node_ids":["s0"]}"#]).0, 200);
-    assert_eq!(cluster.servers[0].exit_code(), Some(0));
+    assert_eq!(cluster.servers[0].exit().code(), Some(0));
 }
 
 #[test]
@@ -142,7 +142,7 @@ fn the_dashboard_shows_a_killed_server_as_dead_and_markup_as_text() {
     let job = cluster.join();
     job.table("<script>").dim(1).optimizer(Sgd::new(1.0)).wait().unwrap();
     cluster.servers.pop();
-    until("the loss to show", || (cluster.status()["under_replicated"] == 256).then_some(()));
+    eventually("the loss to show", || (cluster.status()["under_replicated"] == 256).then_some(()));
 
     let profile = tempfile::tempdir().unwrap();
     let mut chromium = Command::new("chromium");
@@ -161,31 +161,31 @@ fn the_dashboard_shows_a_killed_server_as_dead_and_markup_as_text() {
 #[test]
 fn status_names_the_stopped_worker_that_a_step_waits_for() {
     let cluster = Cluster::start(1, "--workers 2 --partitions 4", "");
-    let workers = ["0", "1"].map(|rank| {
+    let mut workers = ["0", "1"].map(|rank| {
         let words = worker_command();
-        let settings = [("PARAMESH_SCHEDULER", cluster.scheduler.address("listen")), ("PARAMESH_RANK", rank)];
+        let settings = [("PARAMESH_SCHEDULER", cluster.scheduler.address()), ("PARAMESH_RANK", rank)];
         Process::spawn(Command::new(&words[0]).args(&words[1..]).envs(settings).env("STEPS", "1000000"))
     });
-    until("some steps", || (cluster.status()["step"].as_u64() > Some(1)).then_some(()));
-    workers[1].signal("STOP");
+    eventually("some steps", || (cluster.status()["step"].as_u64() > Some(1)).then_some(()));
+    workers[1].signal(Signal::SIGSTOP);
     let id = cluster.status()["nodes"][2]["id"].to_string();
     let names_it = |whom: &str| {
         let ending = format!(" waits for {whom}worker 1 ({id})");
         let status = text(&cluster.run("status").stdout);
         status.lines().any(|line| line.starts_with("waiting: step ") && line.ends_with(&ending)).then_some(())
     };
-    until("status to name it", || names_it(""));
+    eventually("status to name it", || names_it(""));
     assert!(cluster.run(&format!("evict {}", id.trim_matches('"'))).status.success());
-    until("status to name it still", || names_it("a replacement for "));
+    eventually("status to name it still", || names_it("a replacement for "));
 }
 
 #[test]
 fn logs_can_be_json_lines() {
     let cluster = Cluster::start(1, "--workers 0", "--log-format json");
     cluster.settle();
-    let mut stranger = std::net::TcpStream::connect(cluster.scheduler.address("listen")).unwrap();
+    let mut stranger = std::net::TcpStream::connect(cluster.scheduler.address()).unwrap();
     stranger.write_all(b"GET /").unwrap();
-    until("a warning", || cluster.scheduler.log().contains("WARN").then_some(()));
+    eventually("a warning", || cluster.scheduler.log().contains("WARN").then_some(()));
     for log in [cluster.scheduler.log(), text(&cluster.run("evict nobody").stderr)] {
         let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         let is_whole = |line: &Value| ["timestamp", "level", "message"].iter().all(|key| line[key].is_string());

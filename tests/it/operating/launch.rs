@@ -18,7 +18,7 @@ fn launch(variables: &str, flags: &str) -> Command {
 fn check_job(commands: impl IntoIterator<Item = Command>, ranks: &[u32]) -> Vec<Process> {
     let start = |mut command: Command| Process::spawn(command.env("STEPS", "3").arg("--").args(worker_command()));
     let mut processes: Vec<_> = commands.into_iter().map(start).collect();
-    processes.iter_mut().for_each(|process| assert_eq!(process.exit_code(), Some(0)));
+    processes.iter_mut().for_each(|process| assert_eq!(process.exit().code(), Some(0)));
     let logs: String = processes.iter().map(Process::log).collect();
     assert!(!logs.contains(" is lost"), "{logs}");
     let mut finished: Vec<_> = logs.lines().filter_map(|line| line.strip_prefix("finished as rank ")).collect();
@@ -130,9 +130,10 @@ fn a_worker_follows_a_convention_without_launch() {
     let words = worker_command();
     let variables = [("RANK", "1"), ("WORLD_SIZE", "2"), ("TORCHELASTIC_RESTART_COUNT", "3"), ("STEPS", "1")];
     let mut worker = Command::new(&words[0]);
-    worker.args(&words[1..]).envs(variables).env("PARAMESH_SCHEDULER", cluster.scheduler.address("listen"));
+    worker.args(&words[1..]).envs(variables).env("PARAMESH_SCHEDULER", cluster.scheduler.address());
     let _worker = Process::spawn(&mut worker);
-    let nodes = until("it to join", || cluster.status()["nodes"].as_array().filter(|nodes| nodes.len() == 2).cloned());
+    let nodes =
+        eventually("it to join", || cluster.status()["nodes"].as_array().filter(|nodes| nodes.len() == 2).cloned());
     assert_eq!((&nodes[1]["rank"], &nodes[1]["attempt"]), (&json!(1), &json!(3)));
 }
 
@@ -188,9 +189,9 @@ fn a_server_takes_paddles_flags() {
     let (cluster, host) = (Cluster::start(1, "", ""), own_host());
     let server = |flags: &str| paramesh(&format!("server {} {flags}", cluster.common));
     let flags = "--port=7000 --ports_num=2 --ports_num_for_sparse=1 --num_gradient_servers=4 --rdma_tcp=tcp";
-    let listed = Process::listening(&mut server(&format!("{flags} --listen {host}")));
+    let listed = Process::node(&mut server(&format!("{flags} --listen {host}")));
     assert_eq!(listed.bound["shards"], json!([7000, 7001, 7002].map(|port| format!("{host}:{port}"))));
-    assert!(Process::listening(&mut server("--nics=lo --port=0")).address("listen").starts_with("127.0.0.1:"));
+    assert!(Process::node(&mut server("--nics=lo --port=0")).address().starts_with("127.0.0.1:"));
     for (flags, named) in
         [("--nics=nothing0", "nothing0"), ("--rdma_tcp=rdma", "tcp"), ("--port=1 --threads=2", "--threads")]
     {

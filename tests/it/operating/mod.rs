@@ -8,20 +8,18 @@ mod launch;
 mod security;
 mod stacks;
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Command, Output};
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use paramesh::{Consistency, Job, Sgd};
 use serde_json::Value;
 
-const BINARY: &str = env!("CARGO_BIN_EXE_paramesh");
-const DEADLINE: Duration = Duration::from_secs(90);
+use crate::support::{PARAMESH, PATIENCE, Process, eventually};
 
 /// `paramesh` with these words as its arguments, and none of this process's settings.
 fn paramesh(words: &str) -> Command {
-    let mut command = Command::new(BINARY);
+    let mut command = Command::new(PARAMESH);
     command.args(words.split_whitespace()).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command
 }
@@ -31,17 +29,6 @@ fn own_host() -> String {
     static NEXT: AtomicU8 = AtomicU8::new(2);
     let [.., high, low] = std::process::id().to_be_bytes();
     format!("127.{}.{low}.{}", high | 1, NEXT.fetch_add(1, Ordering::Relaxed))
-}
-
-fn until<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let start = Instant::now();
-    loop {
-        if let Some(value) = attempt() {
-            return value;
-        }
-        assert!(start.elapsed() < DEADLINE, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(50));
-    }
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -59,56 +46,8 @@ fn has(program: &str) -> bool {
     found
 }
 
-/// A child that is killed when this is dropped, and shows its log if the test is failing.
-struct Process {
-    child: Child,
-    log: tempfile::NamedTempFile,
-    /// The line that it printed once it listened.
-    bound: Value,
-}
-
-impl Process {
-    fn spawn(command: &mut Command) -> Process {
-        let log = tempfile::NamedTempFile::new().unwrap();
-        let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
-        Process { child, log, bound: Value::Null }
-    }
-
-    fn listening(command: &mut Command) -> Process {
-        let (mut process, mut line) = (Process::spawn(command), String::new());
-        BufReader::new(process.child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        process.bound = serde_json::from_str(&line).expect("it prints where it listens");
-        process
-    }
-
-    fn address(&self, field: &str) -> &str {
-        self.bound[field].as_str().unwrap()
-    }
-
-    fn log(&self) -> String {
-        text(&std::fs::read(self.log.path()).unwrap())
-    }
-
-    fn signal(&self, name: &str) {
-        let kill = format!("kill -{name} {}", self.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-    }
-
-    fn exit_code(&mut self) -> Option<i32> {
-        until("a process to exit", || self.child.try_wait().unwrap()).code()
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = (self.child.kill(), self.child.wait());
-        if std::thread::panicking() {
-            eprintln!("--- the log of {} {}\n{}", self.child.id(), self.bound, self.log());
-        }
-    }
-}
-
-/// A scheduler and its servers, which are named `s0`, `s1` and so on.
+/// A scheduler and its servers, which are named `s0`, `s1` and so on. It is reached only through commands, so that it can
+/// demand credentials.
 struct Cluster {
     scheduler: Process,
     servers: Vec<Process>,
@@ -122,8 +61,8 @@ impl Cluster {
         if !flags.contains("--heartbeat-timeout") {
             command.args(["--heartbeat-timeout", "30s"]);
         }
-        let scheduler = Process::listening(&mut command);
-        let common = format!("--scheduler {} {common}", scheduler.address("listen"));
+        let scheduler = Process::node(&mut command);
+        let common = format!("--scheduler {} {common}", scheduler.address());
         let mut cluster = Cluster { scheduler, servers: Vec::new(), common };
         (0..servers).for_each(|_| cluster.add_server());
         cluster
@@ -131,7 +70,7 @@ impl Cluster {
 
     fn add_server(&mut self) {
         let words = format!("server --node-id s{} {}", self.servers.len(), self.common);
-        self.servers.push(Process::listening(&mut paramesh(&words)));
+        self.servers.push(Process::node(&mut paramesh(&words)));
     }
 
     fn run(&self, words: &str) -> Output {
@@ -147,12 +86,16 @@ impl Cluster {
         serde_json::from_slice(&self.run("status --json").stdout).unwrap_or_default()
     }
 
+    fn http(&self) -> &str {
+        self.scheduler.bound["http"].as_str().unwrap()
+    }
+
     fn url(&self, path: &str) -> String {
-        format!("http://{}{path}", self.scheduler.address("http"))
+        format!("http://{}{path}", self.http())
     }
 
     fn join(&self) -> Job {
-        Job::builder(self.scheduler.address("listen")).timeout(DEADLINE).connect().wait().unwrap()
+        Job::builder(self.scheduler.address()).timeout(PATIENCE).connect().wait().unwrap()
     }
 }
 

@@ -42,9 +42,9 @@ fn check_refused(cluster: &Cluster, flags: &str, reason: &str) {
     for node in [&cluster.scheduler, &cluster.servers[0]] {
         let refusals = || node.log().matches("closed the connection from").count();
         let before = refusals();
-        let output = paramesh(&format!("stop --scheduler {} {flags}", node.address("listen"))).output().unwrap();
+        let output = paramesh(&format!("stop --scheduler {} {flags}", node.address())).output().unwrap();
         assert!(output.status.code() == Some(1) && text(&output.stderr).contains(reason), "{flags}: {output:?}");
-        until("the refusal to be logged", || (refusals() > before).then_some(()));
+        eventually("the refusal to be logged", || (refusals() > before).then_some(()));
     }
     assert_eq!(cluster.status()["state"], "ready");
 }
@@ -74,7 +74,7 @@ fn record(target: &str) -> (String, Arc<Mutex<Vec<u8>>>) {
 
 /// What crosses the wire for a `status` with `flags`.
 fn overheard(cluster: &Cluster, flags: &str) -> String {
-    let (address, seen) = record(cluster.scheduler.address("listen"));
+    let (address, seen) = record(cluster.scheduler.address());
     assert!(paramesh(&format!("status --scheduler {address} {flags}")).output().unwrap().status.success());
     text(&seen.lock().unwrap())
 }
@@ -119,12 +119,12 @@ fn a_wrong_or_missing_certificate_is_refused_on_every_port() {
         }
         curl(&format!("https://{address}{path}"), &args.iter().map(String::as_str).collect::<Vec<_>>()).0
     };
-    let http = cluster.scheduler.address("http");
+    let http = cluster.http();
     assert_eq!([Some("ours"), Some("other"), None].map(|signer| get(http, "/metrics", signer)), [200, 0, 403]);
     assert_eq!((get(http, "/healthz", None), curl(&cluster.url("/metrics"), &[]).0), (200, 0));
     for node in [&cluster.scheduler, &cluster.servers[0]] {
-        assert_eq!(get(node.address("listen"), "/", None), 0);
-        until("the refusal to be logged", || node.log().contains("peer sent no certificates").then_some(()));
+        assert_eq!(get(node.address(), "/", None), 0);
+        eventually("the refusal to be logged", || node.log().contains("peer sent no certificates").then_some(()));
     }
 }
 
@@ -143,7 +143,7 @@ fn run_passes_a_token_and_certificates_on_to_its_processes() {
     let flags = format!("--token-file {} {}", certificates.path("token"), certificates.flags("ours", "ours"));
     let mut run = paramesh(&format!("run --servers 2 --workers 2 --replicas 2 --heartbeat-timeout 30s {flags} --"));
     let mut run = Process::spawn(run.args(worker_command()).env("STEPS", "3"));
-    assert_eq!((run.exit_code(), run.log().matches("finished as rank").count()), (Some(0), 2));
+    assert_eq!((run.exit().code(), run.log().matches("finished as rank").count()), (Some(0), 2));
 }
 
 #[test]
@@ -151,14 +151,14 @@ fn the_library_moves_large_rows_over_tls() {
     let certificates = Certificates::new();
     let [cert, key, ca] = ["ours.pem", "ours.key", "ours-ca.pem"].map(|file| certificates.path(file));
     let security = Security::default().tls(cert, key, ca);
-    let builder = LocalCluster::builder().servers(2).replicas(2).heartbeat_timeout(DEADLINE);
+    let builder = LocalCluster::builder().servers(2).replicas(2).heartbeat_timeout(PATIENCE);
     let cluster = builder.security(security.clone().token(TOKEN)).start().unwrap();
     let job = cluster.connect(0).wait().unwrap();
     let tensor = job.tensor("w").shape([1 << 21]).optimizer(Sgd::new(1.0)).wait().unwrap();
     let values: Vec<_> = (0..1 << 21).map(|at| at as f32).collect();
     tensor.assign(&values).wait().unwrap();
     assert!(tensor.pull().wait().unwrap() == values);
-    let stranger = Admin::connect_with(cluster.address(), DEADLINE, &security.token("wrong")).unwrap();
+    let stranger = Admin::connect_with(cluster.address(), PATIENCE, &security.token("wrong")).unwrap();
     assert!(matches!(stranger.status().wait(), Err(Error::Refused(_))));
 }
 
@@ -181,7 +181,7 @@ fn an_unsafe_or_incomplete_setting_stops_the_start() {
         assert!(output.status.code() == Some(2) && text(&output.stderr).contains(named), "{words}: {output:?}");
     }
     for flag in ["--insecure", "--token a"] {
-        let scheduler = Process::listening(&mut paramesh(&format!("scheduler --listen 0.0.0.0:0 {flag}")));
-        assert!(scheduler.address("listen").starts_with("0.0.0.0:"));
+        let scheduler = Process::node(&mut paramesh(&format!("scheduler --listen 0.0.0.0:0 {flag}")));
+        assert!(scheduler.address().starts_with("0.0.0.0:"));
     }
 }

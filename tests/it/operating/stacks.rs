@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use super::*;
 
@@ -15,12 +16,12 @@ fn a_server_answers_while_its_shard_is_stuck() {
     let cluster = Cluster::start(1, "--workers 0", "");
     // Its log goes to a pipe that nobody reads, and its shard logs each stranger.
     let script = format!("exec \"$0\" server --node-id stuck {} 2>&1", cluster.common);
-    let server = Process::listening(Command::new("sh").args(["-c", &script, BINARY]).env("PARAMESH_LOG", "warn"));
-    until("it to join", || (cluster.status()["nodes"].as_array()?.len() == 2).then_some(()));
+    let server = Process::node(Command::new("sh").args(["-c", &script, PARAMESH]).env("PARAMESH_LOG", "warn"));
+    eventually("it to join", || (cluster.status()["nodes"].as_array()?.len() == 2).then_some(()));
     let shard = |stacks: &Value| stacks["actors"].as_array()?.iter().find(|actor| actor["actor"] == "shard").cloned();
-    let report = until("the shard to be stuck", || {
+    let report = eventually("the shard to be stuck", || {
         for _ in 0..2000 {
-            let mut stranger = TcpStream::connect(server.address("listen")).unwrap();
+            let mut stranger = TcpStream::connect(server.address()).unwrap();
             stranger.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
             if stranger.write_all(b"GET /").and_then(|()| stranger.read_to_end(&mut Vec::new())).is_err() {
                 break;
@@ -45,8 +46,7 @@ fn a_server_answers_while_its_shard_is_stuck() {
 fn every_kind_of_node_shows_its_actors_to_whoever_has_the_token() {
     let cluster = Cluster::start(1, "", "--token secret");
     let security = paramesh::Security::default().token("secret");
-    let _job =
-        Job::builder(cluster.scheduler.address("listen")).security(security).node_id("w").connect().wait().unwrap();
+    let _job = Job::builder(cluster.scheduler.address()).security(security).node_id("w").connect().wait().unwrap();
     for (node, actor) in [("scheduler", "node manager"), ("s0", "shard"), ("w", "worker's client")] {
         let shown = text(&cluster.run(&format!("stacks {node}")).stdout);
         assert!(shown.lines().any(|line| line.starts_with(actor)), "{shown}");
@@ -62,9 +62,9 @@ fn every_kind_of_node_shows_its_actors_to_whoever_has_the_token() {
 
 #[test]
 fn a_paused_node_is_named_as_not_answering() {
-    let cluster = Cluster::start(1, "--workers 0", "");
+    let mut cluster = Cluster::start(1, "--workers 0", "");
     cluster.settle();
-    cluster.servers[0].signal("STOP");
+    cluster.servers[0].signal(Signal::SIGSTOP);
     let output = cluster.run("stacks s0");
     assert!(text(&output.stderr).contains(r#""s0" did not send its stacks"#), "{output:?}");
 }

@@ -26,6 +26,8 @@ use crate::real::{advertised, resolve, resolve_any};
 
 /// How long a process whose worker is done waits for the scheduler to say whether the job still needs it.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a process that has to go waits for its scheduler to end the job, and again for the nodes to hear of that.
+const FAREWELL: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 #[command(
@@ -242,12 +244,12 @@ impl Nodes {
 
     /// Ends the job if it could not go on without this process, so that the others do not wait in vain.
     async fn abandon(&self) {
-        if self.scheduler.is_some()
+        if let Some(scheduler) = &self.scheduler
             && !self.keeps_state
-            && let Ok(admin) = Admin::connect(&self.address, Duration::from_secs(2))
+            && let Ok(admin) = Admin::connect(&self.address, FAREWELL)
             && admin.stop().await.is_ok()
         {
-            let _ = self.finished().await;
+            let _ = tokio::time::timeout(FAREWELL, scheduler.finished()).await;
         }
     }
 

@@ -66,6 +66,10 @@ pub mod internal {
     pub use crate::line::{Host, Task, agent_setup};
 }
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+struct Guide;
+
 /// The name of a job that was given none.
 const DEFAULT_JOB: &str = "paramesh";
 

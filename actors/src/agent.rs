@@ -23,8 +23,8 @@ use crate::{Closure, Envelope, Event, ParameterShard, Part, WorkerClient};
 /// Stands in for the cluster's heartbeat timeout until a view has told it.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A node that is leaving waits no longer than this for the scheduler to hear of it.
-const GOODBYE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A worker that leaves unfinished waits no longer than this to say so. The scheduler takes it for lost either way.
+const ABANDON_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct NodeAgent {
     base: Base<Self>,
@@ -143,7 +143,9 @@ impl Part for NodeAgent {
         let (patience, heard_at) = (self.base.setup.patience, self.heard_at);
         let unanswered = |since: Duration| now > since.max(heard_at) + patience;
         if self.cluster.is_none() && unanswered(Duration::ZERO)
-            || self.goodbye.is_some_and(|(_, since)| now > since + GOODBYE_TIMEOUT)
+            || self
+                .goodbye
+                .is_some_and(|(finished, since)| now > since + if finished { patience } else { ABANDON_TIMEOUT })
         {
             self.base.exit.finish(Err(self.unreachable(patience.min(now))));
         }

@@ -50,8 +50,6 @@ pub enum Notice {
 pub struct Admission {
     pub rank: Rank,
     pub member: Member,
-    /// The number of the next barrier.
-    pub barriers: u64,
 }
 
 /// What a node is for.
@@ -183,18 +181,20 @@ pub enum Ask {
     /// The creator has written the table's first values.
     Filled(TableId),
     Drop(TableId),
-    /// Answered when every worker has asked with this `number`, and `purpose` has been carried out.
+    /// Answered when every worker has asked, and `purpose` has been carried out. A worker numbers its own calls, which
+    /// tells a repeat from a new one.
     Barrier {
         number: u64,
         purpose: Purpose,
         timeout: Option<Duration>,
     },
-    /// With `wait`, there is no answer while the only pieces left are in other workers' hands.
+    /// A worker that is `resting` holds up no step. It is answered `Done` when it should come back and ask again.
     Lease {
         name: String,
         count: u64,
         done: Option<u64>,
-        wait: bool,
+        clock: Step,
+        resting: bool,
     },
     /// One caller's save or restore. The `ticket` tells a repeat from a new request.
     Alone {
@@ -253,6 +253,8 @@ pub enum Answer {
     Piece(u64),
     /// Other workers hold the pieces that are left.
     Busy,
+    /// All pieces are done, and the workers go on from this clock.
+    AllDone(Step),
     /// The barrier is over, or the caller's own save or restore is, with this result.
     Passed(Result<Option<CheckpointInfo>>),
 }

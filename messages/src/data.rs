@@ -120,8 +120,8 @@ pub enum Query {
     /// The answer is a section of rows from index position `from` on, then, if there are more, a section whose one key
     /// is the next position.
     Scan { table: TableId, from: u64 },
-    /// The answer is two `u64`: this rank's clock, and the highest of any rank.
-    Clocks(Rank),
+    /// The answer is this rank's clock, as a `u64`.
+    Clock(Rank),
 }
 
 /// One step in a partition's history. Copies that apply the same entries hold the same bits (SAME).

@@ -19,6 +19,8 @@ use super::signals::{Signals, Stop, block_on};
 /// A process that dies this many times running, each within `SHORT_LIFE` of its start, is not started again.
 const MAX_ATTEMPTS: u32 = 4;
 const SHORT_LIFE: Duration = Duration::from_secs(1);
+/// The same for a worker, which may take long to reach what kills it.
+const SHORT_WORKER_LIFE: Duration = Duration::from_secs(600);
 /// How long workers have to exit when told to, before they are killed.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -183,7 +185,8 @@ impl Supervisor {
             if let Some(status) = self.running[at].process.0.try_wait()? {
                 let Running { role, started, attempt, .. } = self.running.remove(at);
                 if self.should_restart(&role, status)? {
-                    let attempt = if started.elapsed() < SHORT_LIFE { attempt + 1 } else { 1 };
+                    let short = if matches!(role, Role::Worker(_)) { SHORT_WORKER_LIFE } else { SHORT_LIFE };
+                    let attempt = if started.elapsed() < short { attempt + 1 } else { 1 };
                     ensure!(attempt <= MAX_ATTEMPTS, "{role} died {MAX_ATTEMPTS} times running ({status})");
                     tracing::warn!("{role} died ({status}); starting it again");
                     self.start(role, attempt)?;

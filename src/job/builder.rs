@@ -177,7 +177,7 @@ impl JobBuilder {
             let admission = await_ready(&line, &client, self.wait_for_workers && !self.observer).await?;
             let session = Session::new(line, client, view, limits, clock, admission, self.observer);
             if !self.observer {
-                session.align_clock(false).await?;
+                session.align_clock(0).await?;
             }
             drop(joined);
             unjoined.disarm();

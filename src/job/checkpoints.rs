@@ -44,6 +44,10 @@ impl Job {
     pub fn resume<'a>(&'a self, url: &'a str) -> Call<'a, Option<Checkpoint>> {
         Call::new(async {
             let loaded = self.load(Purpose::Resume { url: absolute_url(url)? }).await?;
+            if loaded.is_none() {
+                // The others may have resumed since this worker joined.
+                self.session().align_clock(0).await?;
+            }
             Ok(loaded.map(|info| Checkpoint::new(info, Some(self.rank()))))
         })
     }

@@ -104,16 +104,16 @@ impl Session {
 
     pub async fn rejoin(&self) -> Result<()> {
         self.broadcast(Op::Join);
-        self.await_ticks(0).await
+        self.await_ticks(0).await?;
+        self.align_clock(0).await
     }
 
-    /// Each partition holds a joiner at its own present step. This moves it on to the highest of those or, with
-    /// `to_leader`, to the highest clock of any worker.
-    pub async fn align_clock(&self, to_leader: bool) -> Result<()> {
-        let answers = self.query(None, 0, Query::Clocks(self.rank), None).await?;
-        let clocks = |at: usize| answers.iter().filter_map(move |answer| answer.items::<u64>().get(at).copied());
-        let clock = clocks(usize::from(to_leader)).max().unwrap_or(0);
-        if clocks(0).any(|own| own < clock) {
+    /// Each partition holds a joiner at its own present step. This moves it on to the highest of those, or to `least`.
+    pub async fn align_clock(&self, least: u64) -> Result<()> {
+        let answers = self.query(None, 0, Query::Clock(self.rank), None).await?;
+        let clocks = || answers.iter().flat_map(|answer| answer.items::<u64>()).copied();
+        let clock = clocks().fold(least, u64::max);
+        if clocks().any(|own| own < clock) {
             self.broadcast(Op::Skip(clock));
         }
         self.clock.store(clock, Ordering::Relaxed);

@@ -2,6 +2,8 @@
 
 use std::marker::PhantomData;
 
+use paramesh_actors::Envelope;
+use paramesh_actors::agent::Question;
 use paramesh_messages::{Answer, Ask, Declaration, Shape, Verb};
 use paramesh_tables::first_non_finite;
 
@@ -23,6 +25,18 @@ pub struct TableBuilder<'a, T> {
     has_settings: bool,
     first_values: Option<&'a [f32]>,
     kind: PhantomData<fn() -> T>,
+}
+
+/// Drops a table whose first values could not be written, or were given up on, so that nobody waits for them.
+struct Unfilled<'a>(Option<&'a Table>);
+
+impl Drop for Unfilled<'_> {
+    fn drop(&mut self) {
+        if let Some(table) = self.0 {
+            let question = Question { ask: Ask::Drop(table.def.id), reply: tokio::sync::oneshot::channel().0 };
+            table.job.session().line.agent.do_send(Envelope(question));
+        }
+    }
 }
 
 macro_rules! settings {
@@ -86,14 +100,10 @@ impl<'a, T> TableBuilder<'a, T> {
         let table = Table { job: self.job.clone(), def, optimizer };
         if let Some(values) = self.first_values.filter(|_| fill) {
             let keys: Vec<_> = (0..values.len().div_ceil(table.dim()) as u64).collect();
-            let written =
-                async { self.job.send_write(Verb::Load, &[Part::weights(&table, &keys, values)]).await?.await }.await;
-            // A table that is half filled must not be left for the others to wait on.
-            self.job
-                .session()
-                .decide(if written.is_ok() { Ask::Filled(table.def.id) } else { Ask::Drop(table.def.id) })
-                .await?;
-            written?;
+            let mut unfilled = Unfilled(Some(&table));
+            self.job.send_write(Verb::Load, &[Part::weights(&table, &keys, values)]).await?.await?;
+            unfilled.0.take();
+            self.job.session().decide(Ask::Filled(table.def.id)).await?;
         }
         Ok(table)
     }

@@ -34,26 +34,27 @@ impl Leases {
         let session = self.job.session();
         session.check_worker()?;
         session.flush().await?;
-        let ask =
-            |wait| session.line.ask(Ask::Lease { name: self.name.clone(), count: self.count, done: self.held, wait });
-        let mut answer = ask(false).await;
-        if answer == Ok(Answer::Busy) {
-            self.resting = true;
-            session.leave().await?;
-            answer = ask(true).await;
-        }
-        if self.resting {
-            session.rejoin().await?;
-        }
-        // Workers end with different clocks. They go on from the same one, so that none waits for steps that never come.
-        if std::mem::take(&mut self.resting) || answer == Ok(Answer::Done) {
-            session.align_clock(answer == Ok(Answer::Done)).await?;
-        }
-        self.held = match answer? {
-            Answer::Piece(piece) => Some(piece),
-            Answer::Done => None,
-            other => return Err(unexpected(&other)),
+        let done = self.held;
+        let ask = |resting| {
+            let (name, count, clock) = (self.name.clone(), self.count, session.clock());
+            session.line.ask(Ask::Lease { name, count, done, clock, resting })
         };
-        Ok(self.held)
+        loop {
+            if self.resting {
+                let woken = ask(true).await;
+                session.rejoin().await?;
+                self.resting = false;
+                woken?;
+            }
+            match ask(false).await? {
+                Answer::Piece(piece) => return Ok(Some(*self.held.insert(piece))),
+                Answer::AllDone(clock) => return session.align_clock(clock).await.map(|()| None),
+                Answer::Busy => {
+                    self.resting = true;
+                    session.leave().await?;
+                }
+                other => return Err(unexpected(&other)),
+            }
+        }
     }
 }

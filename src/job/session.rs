@@ -49,7 +49,8 @@ pub struct Session {
     pub step_lock: Arc<RwLock<()>>,
     stepping: Mutex<Stepping>,
     pub plans: Plans,
-    next_barrier: tokio::sync::Mutex<u64>,
+    /// The number of the last barrier call, and its purpose if its caller gave up on it.
+    last_barrier: tokio::sync::Mutex<(u64, Option<Purpose>)>,
 }
 
 pub async fn await_ready(line: &Line, client: &Addr<WorkerClient>, formed: bool) -> Result<Admission> {
@@ -80,7 +81,7 @@ impl Session {
             step_lock: Arc::default(),
             stepping: Mutex::default(),
             plans: Plans::default(),
-            next_barrier: admission.barriers.into(),
+            last_barrier: Default::default(),
         }
     }
 
@@ -176,18 +177,16 @@ impl Session {
 
     pub async fn barrier(&self, purpose: Purpose, timeout: Option<Duration>) -> Result<Option<CheckpointInfo>> {
         self.check_worker()?;
-        let mut number = self.next_barrier.lock().await;
+        let (number, unanswered) = &mut *self.last_barrier.lock().await;
         // A restore must work when partitions are lost, and makes what was sent pointless anyway.
         if !matches!(purpose, Purpose::Restore { force: true, .. }) {
             self.flush().await?;
         }
-        match self.decide(Ask::Barrier { number: *number, purpose, timeout }).await? {
-            Answer::Done => Ok(None),
-            answer => {
-                *number += 1;
-                passed(answer)
-            }
-        }
+        // The same call again picks up the one that was given up on, which the other workers may have counted.
+        *number += u64::from(unanswered.replace(purpose.clone()).as_ref() != Some(&purpose));
+        let answer = self.decide(Ask::Barrier { number: *number, purpose, timeout }).await?;
+        *unanswered = None;
+        if answer == Answer::Done { Ok(None) } else { passed(answer) }
     }
 
     pub async fn finish(&self) -> Result<()> {

@@ -7,7 +7,7 @@ use paramesh::{Adam, Consistency, Error, Init, Job, LocalCluster, Sgd, StoredChe
 use safetensors::SafeTensors;
 use tempfile::TempDir;
 
-use crate::support::{PATIENCE, Process, assert_error, eventually, json, paramesh};
+use crate::support::{PATIENCE, Process, assert_error, eventually, has, json, paramesh};
 
 const KEYS: [u64; 5] = [3, 1, u64::MAX, 1 << 40, 2];
 
@@ -162,9 +162,8 @@ fn an_export_has_sorted_keys_and_whole_tensors() {
 
 #[test]
 fn a_cluster_saves_to_and_resumes_from_s3_with_multipart_uploads() {
-    if Command::new("weed").arg("version").output().is_err() {
-        assert!(std::env::var_os("CI").is_none(), "CI must have SeaweedFS's `weed` on its PATH");
-        return eprintln!("SKIPPED: the S3 test needs SeaweedFS's `weed` on the PATH");
+    if !has("weed") {
+        return;
     }
     let folder = TempDir::new().unwrap();
     let identity = r#"{"identities":[{"name":"test","credentials":[{"accessKey":"key","secretKey":"secret"}],"actions":["Admin","Read","Write","List"]}]}"#;

@@ -173,3 +173,14 @@ impl Cluster {
         self.until("the cluster to settle", |status| status.is_settled() && status.staying_servers() == servers)
     }
 }
+
+/// Whether `program` is installed. CI must have it.
+pub fn has(program: &str) -> bool {
+    let found = Command::new(program).arg("--version").output().is_ok();
+    assert!(found || std::env::var("CI").as_deref() != Ok("true"), "{program} is missing; .ci/run installs it");
+    if !found {
+        // Not `eprintln!`, which the test harness would swallow.
+        std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: no {program}\n").as_bytes()).unwrap();
+    }
+    found
+}

@@ -98,7 +98,7 @@ impl Clocks {
         self.present().map(|seat| seat.clock).min().unwrap_or_else(|| self.highest())
     }
 
-    pub fn highest(&self) -> Step {
+    fn highest(&self) -> Step {
         self.seats.iter().map(|seat| seat.clock).fold(self.step, Step::max)
     }
 

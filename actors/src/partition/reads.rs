@@ -78,9 +78,7 @@ impl Partition {
                 Ok(Blob::copy_of(&store.addresses.iter().map(|&address| address != Address::NONE).collect::<Vec<_>>()))
             }
             Query::Count(table) => Ok(Blob::copy_of(&[self.rows(*table)?.len() as u64])),
-            Query::Clocks(rank) => {
-                Ok(Blob::copy_of(&[self.records.clocks.clock(*rank), self.records.clocks.highest()]))
-            }
+            Query::Clock(rank) => Ok(Blob::copy_of(&[self.records.clocks.clock(*rank)])),
             &Query::Scan { table, from } => {
                 let rows = self.rows(table)?;
                 let (width, mut keys, mut weights) = (rows.width(), Vec::new(), Vec::new());

@@ -1,6 +1,6 @@
 //! The nodes' questions. One that cannot be answered yet is looked at again after every event, until its deadline.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +15,8 @@ use crate::Link;
 
 /// Past this many unanswered questions on one link, more are refused.
 const MAX_PENDING: usize = 1024;
+/// The most that all workers' states may take in one checkpoint. They come back in one frame.
+const MAX_STATES_BYTES: usize = 16 << 20;
 
 pub struct Pending {
     pub link: Link,
@@ -33,6 +35,11 @@ impl Pending {
             Some((Role::Worker, rank, member)) => Ok((rank, member)),
             _ => Err(Error::Refused("only a worker can do this, and not an observer".into())),
         }
+    }
+
+    /// Whether it is one of the calls that made up a barrier.
+    fn is_in(&self, party: &BTreeMap<Member, u64>) -> bool {
+        matches!((&self.ask, self.from), (Ask::Barrier { number, .. }, Some((.., member))) if party.get(&member) == Some(number))
     }
 }
 
@@ -53,11 +60,10 @@ impl Cluster {
             return self.effects.push(Effect::SayAtOnce(link, Notice::Answer { id, result }));
         }
         let node = self.state.roster.incarnation(identity);
-        if let Ask::Barrier { number, purpose, .. } = &ask {
+        if let Ask::Barrier { purpose, .. } = &ask {
             // A barrier that its caller gave up on and asks for again counts once.
             self.pending.retain(|pending| pending.link != link || !matches!(pending.ask, Ask::Barrier { .. }));
             if let Purpose::Resume { url } = purpose.clone()
-                && *number == self.state.barriers
                 && !self.state.trained
             {
                 self.effects.push(Effect::Operate(Operation::Look { link: link.id(), id, url }));
@@ -77,6 +83,7 @@ impl Cluster {
     }
 
     pub(super) fn answer_pending(&mut self) {
+        self.drop_half_filled();
         self.try_barrier();
         let missing = self.missing_at_barrier();
         for pending in std::mem::take(&mut self.pending) {
@@ -128,10 +135,10 @@ impl Cluster {
                 Some(Ok(Answer::Done))
             }
             Ask::Barrier { .. } if pending.worker().is_err() => pending.worker().err().map(Err),
-            Ask::Barrier { number, .. } if *number < self.state.barriers => {
+            Ask::Barrier { .. } if pending.is_in(&self.state.passed) => {
                 Some(Ok(Answer::Passed(self.state.last_barrier.clone().unwrap_or(Ok(None)))))
             }
-            Ask::Barrier { .. } if self.checkpoints.origin() == Some(Origin::Barrier) => None,
+            Ask::Barrier { .. } if pending.is_in(&self.checkpoints.party) => None,
             Ask::Barrier { purpose: Purpose::Resume { .. }, .. } if self.state.trained => Some(Ok(Answer::Done)),
             Ask::Barrier { timeout, .. } => match &pending.found {
                 Some(Ok(false)) => Some(Ok(Answer::Done)),
@@ -141,15 +148,19 @@ impl Cluster {
                     format!("worker {} to reach the barrier", list(missing))
                 }),
             },
-            Ask::Lease { name, count, done, wait } => {
-                match pending.worker().and_then(|(_, member)| self.state.leases.take(member, name, *count, *done)) {
-                    Ok(Answer::Busy) if *wait => overdue(step_timeout, &|| {
+            &Ask::Lease { ref name, count, done, clock, resting } => {
+                let take = |(_, member)| {
+                    let set = self.state.leases.set(name, count)?;
+                    Ok(if resting { set.wake() } else { set.take(member, done, clock) })
+                };
+                match pending.worker().and_then(take) {
+                    Ok(None) => overdue(step_timeout, &|| {
                         let holders: BTreeSet<_> = self.state.leases.holders(name).collect();
                         let seats = self.state.view.config.seats.iter();
                         let ranks = seats.filter(|seat| seat.member.is_some_and(|member| holders.contains(&member)));
                         format!("worker {} to finish its piece of {name:?}", list(ranks.map(|seat| seat.rank)))
                     }),
-                    answer => Some(answer),
+                    answer => answer.transpose(),
                 }
             }
             Ask::Alone { ticket, purpose } => {
@@ -201,10 +212,17 @@ impl Cluster {
         let Some(&writer) = self.state.filling.get(&def.id) else {
             return Ok(Some(Answer::Table { def, fill: false }));
         };
-        let writer_lost = self.state.view.config.seats.iter().all(|seat| seat.member != Some(writer));
-        let successor = member.ok().filter(|&member| declared.first_values && (member == writer || writer_lost));
-        self.state.filling.extend(successor.map(|member| (def.id, member)));
-        Ok(successor.map(|_| Answer::Table { def, fill: true }))
+        Ok((declared.first_values && member == Ok(writer)).then_some(Answer::Table { def, fill: true }))
+    }
+
+    /// Drops the tables whose creator was lost before it had written their first values. The next to declare one creates it.
+    fn drop_half_filled(&mut self) {
+        let seats = &self.state.view.config.seats;
+        let orphans =
+            self.state.filling.extract_if(.., |_, writer| seats.iter().all(|seat| seat.member != Some(*writer)));
+        for (table, _) in Vec::from_iter(orphans) {
+            self.config().tables.retain(|def| def.id != table);
+        }
     }
 
     pub(super) fn define(&mut self, declared: Declaration) -> Arc<TableDef> {
@@ -215,11 +233,11 @@ impl Cluster {
     /// The workers at the next barrier, with what each wants of it.
     fn at_barrier(&self) -> impl Iterator<Item = (Rank, &Purpose)> {
         self.pending.iter().filter_map(|pending| {
-            let Ask::Barrier { number, purpose, .. } = &pending.ask else { return None };
+            let Ask::Barrier { purpose, .. } = &pending.ask else { return None };
             let (rank, member) = pending.worker().ok()?;
             let ready =
                 !matches!(purpose, Purpose::Resume { .. }) || pending.found == Some(Ok(true)) && !self.state.trained;
-            (*number == self.state.barriers && ready && self.is_seated(rank, member)).then_some((rank, purpose))
+            (!pending.is_in(&self.state.passed) && ready && self.is_seated(rank, member)).then_some((rank, purpose))
         })
     }
 
@@ -231,33 +249,52 @@ impl Cluster {
     }
 
     fn try_barrier(&mut self) {
-        let Some((first_rank, first)) = self.at_barrier().next() else { return };
-        if !self.missing_at_barrier().is_empty() || self.checkpoints.origin() == Some(Origin::Barrier) {
+        let Some((_, first)) = self.at_barrier().next().filter(|_| self.missing_at_barrier().is_empty()) else {
+            return;
+        };
+        let needs_storage = !matches!(first, Purpose::Meet(_));
+        if self.checkpoints.origin().is_some_and(|origin| needs_storage || origin == Origin::Barrier) {
             return;
         }
-        let describe = |purpose: &Purpose| match purpose {
-            Purpose::Meet(_) => "barrier()".to_owned(),
-            Purpose::Save { url, .. } => format!("save({url:?})"),
-            Purpose::Resume { url } => format!("resume({url:?})"),
-            Purpose::Restore { url, force } => format!("restore({url:?}, force={force})"),
-        };
-        let expected = describe(first);
-        let other =
-            self.at_barrier().map(|(rank, purpose)| (rank, describe(purpose))).find(|(_, call)| *call != expected);
-        if let Some((rank, call)) = other {
-            let error = format!("worker {first_rank} called {expected}, but worker {rank} called {call}");
-            return self.conclude(Origin::Barrier, Err(Error::Refused(error)));
-        }
-        if let Purpose::Meet(_) = first {
-            let error = self
-                .at_barrier()
-                .find_map(|(_, purpose)| if let Purpose::Meet(error) = purpose { error.clone() } else { None });
-            return self.conclude(Origin::Barrier, error.map_or(Ok(None), Err));
-        }
-        let state = |(rank, purpose): (Rank, &Purpose)| match purpose {
-            Purpose::Save { state, .. } => Some((rank, state.clone()?)),
+        let (first, mut calls) =
+            (first.clone(), Vec::from_iter(self.at_barrier().map(|(rank, purpose)| (rank, purpose.clone()))));
+        let party = self.pending.iter().filter_map(|pending| match (&pending.ask, pending.from) {
+            (Ask::Barrier { number, .. }, Some((Role::Worker, _, member))) => Some((member, *number)),
             _ => None,
-        };
-        self.operate(Origin::Barrier, first.clone(), self.at_barrier().filter_map(state).collect());
+        });
+        self.checkpoints.party = party.collect();
+        match states(&mut calls) {
+            Ok(states) => self.operate(Origin::Barrier, first, states),
+            Err(error) => self.conclude(Origin::Barrier, Err(error)),
+        }
+    }
+}
+
+/// What the workers at a barrier want saved, if they agree on what it is for and none has brought an error.
+fn states(calls: &mut [(Rank, Purpose)]) -> Result<BTreeMap<Rank, String>> {
+    let describe = |purpose: &Purpose| match purpose {
+        Purpose::Meet(_) => "barrier()".to_owned(),
+        Purpose::Save { url, .. } => format!("save({url:?})"),
+        Purpose::Resume { url } => format!("resume({url:?})"),
+        Purpose::Restore { url, force } => format!("restore({url:?}, force={force})"),
+    };
+    let (first_rank, expected, mut states) = (calls[0].0, describe(&calls[0].1), BTreeMap::new());
+    for (rank, purpose) in calls {
+        match (describe(purpose), purpose) {
+            (call, _) if call != expected => {
+                return Err(Error::Refused(format!(
+                    "worker {first_rank} called {expected}, but worker {rank} called {call}"
+                )));
+            }
+            (_, Purpose::Meet(Some(error))) => return Err(error.clone()),
+            (_, Purpose::Save { state, .. }) => states.extend(state.take().map(|state| (*rank, state))),
+            _ => {}
+        }
+    }
+    match states.values().map(String::len).sum() {
+        ..=MAX_STATES_BYTES => Ok(states),
+        bytes => Err(Error::Refused(format!(
+            "the workers' states have {bytes} bytes in all, and the limit is {MAX_STATES_BYTES}"
+        ))),
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use paramesh_messages::{
-    CheckpointInfo, Epoch, Error, Health, Purpose, Rank, RestoreOrder, Result, SaveOrder, ShardId, ShardReport,
+    CheckpointInfo, Epoch, Error, Health, Member, Purpose, Rank, RestoreOrder, Result, SaveOrder, ShardId, ShardReport,
 };
 use tokio::sync::oneshot;
 
@@ -22,6 +22,8 @@ pub struct Checkpoints {
     /// Whether the partitions wait to be born from a checkpoint, if there is one.
     resuming: bool,
     origin: Option<Origin>,
+    /// The workers of the barrier that the operation is for, each with the number of its call.
+    pub party: BTreeMap<Member, u64>,
     order: Option<Order>,
     /// When the last timed checkpoint began, or the last operation of another kind ended.
     last_at: Duration,
@@ -35,7 +37,14 @@ enum Order {
 
 impl Checkpoints {
     pub fn new(resuming: bool) -> Checkpoints {
-        Checkpoints { resuming, origin: None, order: None, last_at: Duration::ZERO, error: None }
+        Checkpoints {
+            resuming,
+            origin: None,
+            party: BTreeMap::new(),
+            order: None,
+            last_at: Duration::ZERO,
+            error: None,
+        }
     }
 
     pub fn is_resuming(&self) -> bool {
@@ -50,12 +59,9 @@ impl Checkpoints {
 impl Cluster {
     /// Starts an operation, unless one is running.
     pub(super) fn operate(&mut self, origin: Origin, purpose: Purpose, states: BTreeMap<Rank, String>) {
-        if self.checkpoints.origin.is_some() {
-            return;
-        }
-        self.checkpoints.origin = Some(origin);
         let operation = match purpose {
             Purpose::Meet(_) => return self.conclude(origin, Ok(None)),
+            _ if self.checkpoints.origin.is_some() => return,
             Purpose::Save { url, .. } => {
                 let keep = self
                     .state
@@ -70,6 +76,7 @@ impl Cluster {
                 Operation::Restore { origin, url, mode: if force { Mode::Force } else { Mode::Restore } }
             }
         };
+        self.checkpoints.origin = Some(origin);
         self.effects.push(Effect::Operate(operation));
     }
 
@@ -82,7 +89,10 @@ impl Cluster {
                 self.checkpoints.resuming = false;
                 result.err().into_iter().for_each(|error| self.end(Err(error)));
             }
-            Origin::Barrier => (self.state.barriers, self.state.last_barrier) = (self.state.barriers + 1, Some(result)),
+            Origin::Barrier => {
+                (self.state.passed, self.state.last_barrier) =
+                    (std::mem::take(&mut self.checkpoints.party), Some(result))
+            }
             Origin::Ticket(ticket) => {
                 self.state.tickets.push_front((ticket, result));
                 self.state.tickets.truncate(KEPT_TICKETS);
@@ -187,6 +197,13 @@ impl Cluster {
         }
         let writers: BTreeSet<_> = view.partitions.iter().map(|placement| placement.primary()).collect();
         let Some(saved) = self.gather(&writers, order.id, |report| &report.saved)? else {
+            let silent = writers.iter().find(|&&shard| view.health(shard) != Health::Up);
+            if let Some(&shard) = silent.filter(|_| self.now > since + 3 * self.options.heartbeat_timeout) {
+                return Err(Error::Timeout(format!(
+                    "{} has gone silent, and has partitions with no other copy",
+                    view.describe(shard)
+                )));
+            }
             // No tick may be coming, or a worker may have died between telling one partition and the next.
             let cut = self.reports().filter(|report| report.saving == Some(order.id)).count();
             let patience = self.options.heartbeat_timeout / 3;
@@ -194,7 +211,8 @@ impl Cluster {
         };
         let (low, high) =
             saved.iter().fold((u64::MAX, 0), |(low, high), file| (low.min(file.steps.0), high.max(file.steps.1)));
-        if low != high && view.config.has_sync_tables() {
+        // A piece of data that counts as done must not have pushes that were still held.
+        if (low != high || manifest.leases.last_clock() > low) && view.config.has_sync_tables() {
             return Ok(Some(None));
         }
         let manifest =

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use paramesh_messages::{
-    Config, Epoch, Error, Health, Heartbeat, Notice, Rank, Result, Role, Seat, Settings, ShardId, ShardInfo,
-    ShardReport, mix,
+    Config, Epoch, Error, Health, Heartbeat, Notice, Rank, Result, Role, Settings, ShardId, ShardInfo, ShardReport, mix,
 };
 use uuid::Uuid;
 
@@ -60,7 +59,7 @@ impl Cluster {
         let mut state = saved.unwrap_or_else(|| {
             let mut state = State { job: options.job.clone(), ..State::default() };
             state.view.cluster = Uuid::from_u64_pair(random[0], random[1]);
-            let seats = (0..options.workers).map(|rank| Seat { rank: Rank(rank), member: None }).collect();
+            let seats = options.vacant_seats();
             state.view.config = Arc::new(Config { seats, ..Config::default() });
             state
         });

@@ -261,7 +261,7 @@ impl Scheduler {
             if let Some(dismissal) = node.standing.dismissal() {
                 return listener.link.send(Notice::Dismissed(dismissal));
             }
-            admission = Admission { rank: node.rank, member: node.member, barriers: state.barriers };
+            admission = Admission { rank: node.rank, member: node.member };
         }
         let told = listener.epoch.replace(view.epoch);
         if told != Some(view.epoch) {

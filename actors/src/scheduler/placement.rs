@@ -8,6 +8,7 @@ use paramesh_messages::{Epoch, Health, Holder, PartitionId, Placement, Role, Sha
 
 use super::cluster::Cluster;
 use super::planner::{Planner, Site};
+use crate::manager::Node;
 use crate::probe::{Branch, Bug, planted, reached};
 
 /// The copies that one shard may be sending, or receiving, at a time.
@@ -61,6 +62,16 @@ impl Cluster {
         self.planner().plan(&vec![Vec::new(); count]).into_iter().map(placement).collect()
     }
 
+    /// The servers that are at their memory limit.
+    pub(super) fn full_servers(&self) -> impl Iterator<Item = &Node> {
+        self.state.roster.alive(Role::Server).filter(|node| {
+            let reports = self.heard.get(node.id()).into_iter().flat_map(|(heartbeat, _)| &heartbeat.reports);
+            node.identity
+                .memory_limit_bytes
+                .is_some_and(|limit| reports.map(|report| report.bytes).sum::<u64>() >= limit)
+        })
+    }
+
     pub(super) fn has_first_servers(&self) -> bool {
         self.state.roster.alive(Role::Server).count() >= self.options.servers as usize
     }
@@ -112,11 +123,13 @@ impl Cluster {
                 [placement.primary(), joining.shard].into_iter().for_each(|shard| *busy.entry(shard).or_default() += 1);
             }
         }
+        // More rows could get a full server killed, and its copies lost too.
+        let full: BTreeSet<_> = self.full_servers().flat_map(|node| &node.shards).map(|shard| shard.id).collect();
         // Partitions that lack a copy go first.
         for repair in [true, false] {
             for (placement, plan) in partitions.iter_mut().zip(&self.target.plan) {
                 if placement.joining.is_none() && repair == (placement.copies.len() < plan.len()) {
-                    placement.joining = self.next_copy(placement, plan, &mut busy);
+                    placement.joining = self.next_copy(placement, plan, &full, &mut busy);
                 }
             }
         }
@@ -200,6 +213,7 @@ impl Cluster {
         &self,
         placement: &Placement,
         plan: &[ShardId],
+        full: &BTreeSet<ShardId>,
         busy: &mut BTreeMap<ShardId, usize>,
     ) -> Option<Holder> {
         let primary = placement.primary();
@@ -207,6 +221,7 @@ impl Cluster {
         let wanted = |&&shard: &&ShardId| {
             placement.holder(shard).is_none()
                 && has_room(shard)
+                && !full.contains(&shard)
                 && !self.target.planner.bans.contains(&(primary, shard))
         };
         let &shard =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use paramesh_messages::{Error, Rank, Role, Seat};
+use paramesh_messages::{Error, Role, Seat};
 
 use super::OnWorkerLoss;
 use super::cluster::Cluster;
@@ -13,6 +13,13 @@ impl Cluster {
     pub(super) fn seat(&mut self, worker: &Node) {
         let (rank, member) = (worker.rank, Some(worker.member));
         let (policy, formed) = (self.options.on_worker_loss, self.state.view.formed);
+        // The first worker of another job on the same cluster is not to step without the others.
+        if self.state.view.config.seats.is_empty()
+            && worker.standing == Standing::Alive
+            && rank.0 < self.options.workers
+        {
+            self.config().seats = self.options.vacant_seats();
+        }
         let seats = &mut self.config().seats;
         match (seats.binary_search_by_key(&rank, |seat| seat.rank), &worker.standing) {
             (Ok(at), Standing::Alive) => seats[at].member = member,
@@ -33,7 +40,7 @@ impl Cluster {
 
     /// Ends all memberships, and awaits the first ranks anew.
     pub(super) fn clear_seats(&mut self, reason: &str) {
-        self.config().seats = (0..self.options.workers).map(|rank| Seat { rank: Rank(rank), member: None }).collect();
+        self.config().seats = self.options.vacant_seats();
         for worker in Vec::from_iter(self.state.roster.alive(Role::Worker).cloned()) {
             self.dismiss(&worker, Standing::Evicted(reason.into()));
         }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
-use paramesh_messages::{CheckpointInfo, Epoch, Error, Member, Result, Schedule, TableId, View};
+use paramesh_messages::{CheckpointInfo, Epoch, Error, Member, Rank, Result, Schedule, Seat, TableId, View};
 use serde::{Deserialize, Serialize};
 
 use super::Leases;
@@ -32,6 +32,12 @@ pub struct Options {
     pub resume: bool,
 }
 
+impl Options {
+    pub(super) fn vacant_seats(&self) -> Vec<Seat> {
+        (0..self.workers).map(|rank| Seat { rank: Rank(rank), member: None }).collect()
+    }
+}
+
 /// What becomes of a job that loses a worker.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -53,8 +59,8 @@ pub struct State {
     pub last_table: TableId,
     /// Tables that await their first values, each with the worker that is writing them.
     pub filling: BTreeMap<TableId, Member>,
-    /// How many barriers have been passed, and what came of the last.
-    pub barriers: u64,
+    /// The workers of the last barrier, each with the number of its call, and what came of it.
+    pub passed: BTreeMap<Member, u64>,
     pub last_barrier: Option<Result<Option<CheckpointInfo>>>,
     /// What came of the last few saves and restores that one caller asked for.
     pub tickets: VecDeque<(u64, Result<Option<CheckpointInfo>>)>,

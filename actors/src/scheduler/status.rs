@@ -202,6 +202,9 @@ impl Cluster {
         );
         waiting
             .extend(view.partitions.iter().any(|placement| view.is_lost(placement)).then(|| view.loss().to_string()));
+        waiting.extend(
+            self.full_servers().map(|node| format!("new rows and copies wait for memory on {}", node.describe())),
+        );
         let bans = self.target.bans.keys();
         waiting
             .extend(bans.map(|&(one, other)| format!("{} cannot reach {}", view.describe(one), view.describe(other))));

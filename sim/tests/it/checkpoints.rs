@@ -193,3 +193,54 @@ fn a_directory_that_the_servers_do_not_share_is_an_error_at_save_time() {
         },
     );
 }
+
+#[test]
+fn a_worker_that_joins_during_a_save_does_not_take_it_for_its_resume() {
+    scenario(
+        |sim| sim,
+        async |sim| {
+            let job = sim.connect(0).await?;
+            train(&job, 2).await?;
+            let joiner = async {
+                sim.at(Moment::StorageWrite).await;
+                sim.break_storage(StorageFault::Slow);
+                let joiner = sim.connect(1).await?;
+                assert_eq!(joiner.resume(URL).await?, None);
+                Ok(joiner)
+            };
+            let (_, joiner) = try_join(job.save(URL, ""), joiner).await?;
+            assert_waits(&mut joiner.barrier()).await;
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_save_that_was_given_up_on_is_not_taken_for_the_next() {
+    scenario(
+        |sim| sim,
+        async |sim| {
+            let (job, _) = counting(&sim).await?;
+            drop(futures_util::future::select(job.save(URL, ""), Box::pin(sim.at(Moment::StorageWrite))).await);
+            assert!(job.save("sim://other", "").await?.url.starts_with("sim://other/"));
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_timed_save_that_waits_for_a_silent_server_does_not_hold_up_a_restore() {
+    scenario(
+        |sim| sim.servers(2),
+        async |sim| {
+            let job = sim.connect(0).await?;
+            train(&job, 3).await?;
+            job.save(URL, "").await?;
+            sim.isolate("server-0");
+            job.checkpoint_every(URL, SECOND / 10, 2).await?;
+            sim.sleep(SECOND).await;
+            assert_eq!((check_restore(&job).await?, sim.now() < 10 * SECOND), (3, true));
+            Ok(())
+        },
+    );
+}

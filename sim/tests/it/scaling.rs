@@ -162,3 +162,19 @@ fn a_full_server_refuses_only_new_rows_until_a_scale_out() {
         },
     );
 }
+
+#[test]
+fn a_full_server_is_given_no_copies_to_repair() {
+    scenario(
+        |sim| replicated(sim).memory_limit(40_000),
+        async |sim| {
+            let (_job, table) = counting(&sim).await?;
+            sim.until(|status| status.waiting.len() == 3).await?;
+            sim.crash("server-0");
+            sim.sleep(3 * SECOND).await;
+            let status = sim.admin().status().await?;
+            assert!(status.under_replicated >= 5 && status.waiting[0].contains("wait for memory"), "{status:?}");
+            assert_counts(&table, 1).await
+        },
+    );
+}

@@ -217,3 +217,87 @@ fn waiting_for_a_busy_worker_ends_with_its_name() {
         },
     );
 }
+
+#[test]
+fn workers_leave_a_lease_loop_at_one_clock_and_step_together_after_it() {
+    scenario(
+        |sim| replicated(sim).workers(3),
+        async |sim| {
+            let work = |sim: Sim| {
+                async move |job: Job| {
+                    let (table, mut leases) = (counters(&job, Consistency::Sync).await?, job.leases("data", 4));
+                    while let Some(piece) = leases.next().await? {
+                        sim.sleep(SECOND / 10).await;
+                        try_join_all((0..=piece).map(|_| job.step())).await?;
+                    }
+                    count(&table).await?;
+                    job.step().await?;
+                    assert_counts(&table, 3).await?;
+                    job.barrier().await.map(|()| job.clock())
+                }
+            };
+            let clocks =
+                try_join_all((0..3).map(|rank| sim.spawn_worker(rank, work(sim.clone()))).collect::<Vec<_>>()).await?;
+            assert_eq!(clocks, [clocks[0]; 3]);
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_second_job_on_the_same_cluster_waits_for_all_its_workers() {
+    scenario(
+        |sim| sim.workers(2),
+        async |sim| {
+            try_join(
+                sim.spawn_worker(0, async |job| train(&job, 2).await),
+                sim.spawn_worker(1, async |job| train(&job, 2).await),
+            )
+            .await?;
+            let mut first = Box::pin(sim.spawn_worker(0, async |job| train(&job, 4).await));
+            assert_waits(&mut first).await;
+            try_join(first, sim.spawn_worker(1, async |job| train(&job, 4).await)).await.map(drop)
+        },
+    );
+}
+
+#[test]
+fn a_worker_that_finishes_while_the_scheduler_is_down_is_not_lost() {
+    scenario(
+        |sim| sim.on_worker_loss(OnWorkerLoss::Fail),
+        async |sim| {
+            let job = sim.connect(0).await?;
+            sim.crash("scheduler");
+            let outage = async {
+                sim.sleep(60 * SECOND).await;
+                sim.start_scheduler();
+                Ok(())
+            };
+            try_join(job.finish(), outage).await?;
+            assert_eq!(node(&sim.settled().await?, "worker-0").standing, "finished");
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn first_values_that_are_never_finished_hold_nobody_up() {
+    for creator_dies in [false, true] {
+        scenario(
+            |sim| sim.workers(2),
+            async |sim| {
+                let (creator, other, values) = (sim.connect(0).await?, sim.connect(1).await?, [1.0; 5000]);
+                let declaration = creator.table("t").dim(1).first_values(&values).into_future();
+                let unfinished = futures_util::future::select(declaration, Box::pin(sim.at(Moment::Write))).await;
+                if creator_dies {
+                    sim.crash("worker-0")
+                } else {
+                    drop(unfinished)
+                }
+                sim.admin().save("sim://c").await?;
+                assert_eq!(other.table("t").dim(1).first_values(&[2.0]).await?.pull(&[0, 1]).await?, [2.0, 0.0]);
+                Ok(())
+            },
+        );
+    }
+}

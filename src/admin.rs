@@ -1,6 +1,7 @@
 //! Watching and managing a cluster from outside the job.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use paramesh_actors::agent::AgentSetup;
@@ -9,7 +10,7 @@ use paramesh_messages::{Answer, Ask, Purpose, Role};
 
 use crate::checkpoint::passed;
 use crate::line::{Host, Line, agent_setup, spawn_actor, unexpected};
-use crate::real::{Threads, absolute_url, random, resolve_any, sleep};
+use crate::real::{Threads, absolute_url, resolve_any, sleep};
 use crate::security::Credentials;
 use crate::{Call, Checkpoint, Error, Result, Security, Stacks, Status};
 
@@ -17,6 +18,8 @@ use crate::{Call, Checkpoint, Error, Result, Security, Stacks, Status};
 #[derive(Clone)]
 pub struct Admin {
     line: Line,
+    /// Starts at random, so that no two handles use the same.
+    next_ticket: Arc<AtomicU64>,
     _threads: Option<Arc<Threads>>,
 }
 
@@ -38,8 +41,9 @@ impl Admin {
     pub fn connect_on(host: &mut dyn Host, scheduler: &str, patience: Duration) -> Result<Admin> {
         let (agent, agent_mailbox) = mailbox();
         let setup = AgentSetup { patience, ..agent_setup(scheduler, host.identity(Role::Observer)) };
+        let next_ticket = Arc::new(AtomicU64::new(setup.identity.incarnation.as_u64_pair().1));
         spawn_actor(host, "paramesh-admin", agent_mailbox, setup)?;
-        Ok(Admin { line: Line::new(agent, host.exit()), _threads: None })
+        Ok(Admin { line: Line::new(agent, host.exit()), next_ticket, _threads: None })
     }
 
     pub(crate) fn is_forked(&self) -> bool {
@@ -118,7 +122,8 @@ impl Admin {
     }
 
     async fn alone(&self, purpose: Purpose) -> Result<Checkpoint> {
-        Checkpoint::required(passed(self.line.ask(Ask::Alone { ticket: random(), purpose }).await?)?, None)
+        let ticket = self.next_ticket.fetch_add(1, Ordering::Relaxed);
+        Checkpoint::required(passed(self.line.ask(Ask::Alone { ticket, purpose }).await?)?, None)
     }
 
     /// Ends the job. The scheduler and the servers exit, and what is not in a checkpoint is gone.

@@ -51,9 +51,9 @@ impl Default for Limits {
     fn default() -> Self {
         Limits {
             tick: Duration::from_millis(50),
-            frame_bytes: 192 << 10,
+            frame_bytes: 128 << 10,
             budget_bytes: 16 << 20,
-            window_bytes: 1 << 20,
+            window_bytes: 512 << 10,
             backlog_bytes: 32 << 20,
             removed_keys: 1 << 16,
         }

@@ -41,7 +41,8 @@ impl World for RealWorld {
     }
 
     fn random(&self) -> u64 {
-        random()
+        let (high, low) = Uuid::new_v4().as_u64_pair();
+        high ^ low
     }
 
     fn dial(&self, address: &str, inbox: Inbox) -> Link {
@@ -59,11 +60,6 @@ impl World for RealWorld {
     fn stacks(&self) -> LocalBoxFuture<'static, Stacks> {
         Box::pin(self.actors.clone().stacks())
     }
-}
-
-pub fn random() -> u64 {
-    let (high, low) = Uuid::new_v4().as_u64_pair();
-    high ^ low
 }
 
 /// The threads of one node. Each has an actix system of its own, so it does not matter what thread starts them.

@@ -11,6 +11,6 @@ mod rows;
 
 pub use arena::{Address, Arena};
 pub use init::Initializer;
-pub use kernels::{Vectors, first_non_finite};
+pub use kernels::{Vectors, copy_row, first_non_finite, prefetch_row};
 pub use merge::merge;
 pub use rows::{Row, Rows};

@@ -217,7 +217,7 @@ impl Rows {
             match address {
                 Address::NONE if zeros => out.fill(0.0),
                 Address::NONE => self.initializer.fill(keys[at], out),
-                _ => out.copy_from_slice(arena.get(address, self.width)),
+                _ => kernels::copy_row(out, arena.get(address, self.width)),
             }
         }
     }

@@ -4,6 +4,10 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use paramesh_messages::{Declaration, PartitionId, mix};
+use paramesh_tables::{copy_row, prefetch_row};
+
+/// How many rows ahead a copy asks for memory.
+const AHEAD: usize = 12;
 
 /// A call has parts, one for each table that it names. A segment is one part's keys in one partition.
 #[derive(Debug, Default)]
@@ -29,21 +33,16 @@ struct Span {
 pub struct Segment<'a> {
     pub part: usize,
     pub keys: &'a [u64],
+    /// These go on past the segment, to the rows that are wanted next.
     firsts: &'a [u32],
     repeats: &'a [(u32, u32)],
-}
-
-#[derive(Clone, Copy, Default)]
-struct Item {
-    key: u64,
-    part: u32,
-    position: u32,
 }
 
 #[derive(Default)]
 struct Scratch {
     homes: Vec<u16>,
-    items: Vec<Item>,
+    /// Positions among all the call's keys. They are all that is sorted, so that the sort stays in the cache.
+    items: Vec<u32>,
     seen: Vec<u32>,
 }
 
@@ -85,15 +84,16 @@ impl Plan {
         let mut ends = vec![0u32; partitions];
         homes.iter().for_each(|&home| ends[usize::from(home)] += 1);
         ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
-        items.resize(homes.len().max(items.len()), Item::default());
-        let mut home = homes.iter();
-        for (part, (_, keys)) in parts.iter().enumerate() {
-            for ((position, &key), &home) in keys.iter().enumerate().zip(&mut home) {
-                let end = &mut ends[usize::from(home)];
-                items[*end as usize] = Item { key, part: part as u32, position: position as u32 };
-                *end += 1;
-            }
+        items.resize(homes.len().max(items.len()), 0);
+        for (&home, position) in homes.iter().zip(0..) {
+            let end = &mut ends[usize::from(home)];
+            items[*end as usize] = position;
+            *end += 1;
         }
+        let part_ends: Vec<_> = parts
+            .iter()
+            .scan(0, |end, (_, keys)| Some(*end + keys.len() as u32).inspect(|&next| *end = next))
+            .collect();
 
         let mut plan =
             Plan { keys: Vec::with_capacity(homes.len()), firsts: Vec::with_capacity(homes.len()), ..Plan::default() };
@@ -102,8 +102,16 @@ impl Plan {
         for (partition, end) in PartitionId::all(partitions).zip(ends) {
             if end > start {
                 let first = plan.segments.len() as u32;
-                let items = &items[wide(&(start..end))];
-                items.chunk_by(|left, right| left.part == right.part).for_each(|items| plan.add_segment(items, seen));
+                let (mut items, mut part) = (&items[wide(&(start..end))], 0);
+                while let Some(&next) = items.first() {
+                    while part_ends[part] <= next {
+                        part += 1;
+                    }
+                    let keys = parts[part].1;
+                    let segment;
+                    (segment, items) = items.split_at(items.iter().take_while(|&&item| item < part_ends[part]).count());
+                    plan.add_segment(part, keys, part_ends[part] - keys.len() as u32, segment, seen);
+                }
                 plan.partitions.push((partition, first..plan.segments.len() as u32));
             }
             start = end;
@@ -113,29 +121,30 @@ impl Plan {
 
     /// `seen` is a hash table of places in `keys`, plus one. Places before this segment count as empty, which saves
     /// clearing it.
-    fn add_segment(&mut self, items: &[Item], seen: &mut Vec<u32>) {
+    fn add_segment(&mut self, part: usize, keys: &[u64], offset: u32, items: &[u32], seen: &mut Vec<u32>) {
         // Sparse, so that the first probe nearly always settles it, unless that would take it out of the cache.
         let size = (16 * items.len()).min(4096).max(2 * items.len()).next_power_of_two();
         if seen.len() < size {
             seen.resize(size, 0);
         }
         let (first, first_repeat) = (self.keys.len() as u32, self.repeats.len() as u32);
-        for item in items {
+        for &item in items {
+            let (position, key) = (item - offset, keys[(item - offset) as usize]);
             // The high bits of this hash chose the partition, and its low bits are still random.
-            let mut slot = mix(item.key) as usize & (size - 1);
-            while seen[slot] > first && self.keys[seen[slot] as usize - 1] != item.key {
+            let mut slot = mix(key) as usize & (size - 1);
+            while seen[slot] > first && self.keys[seen[slot] as usize - 1] != key {
                 slot = (slot + 1) & (size - 1);
             }
             if seen[slot] > first {
-                self.repeats.push((item.position, seen[slot] - 1 - first));
+                self.repeats.push((position, seen[slot] - 1 - first));
             } else {
-                self.keys.push(item.key);
-                self.firsts.push(item.position);
+                self.keys.push(key);
+                self.firsts.push(position);
                 seen[slot] = self.keys.len() as u32;
             }
         }
         let (keys, repeats) = (first..self.keys.len() as u32, first_repeat..self.repeats.len() as u32);
-        self.segments.push(Span { part: items[0].part, keys, repeats });
+        self.segments.push(Span { part: part as u32, keys, repeats });
     }
 
     /// The partitions that have any keys.
@@ -149,7 +158,7 @@ impl Plan {
         self.segments[found.map_or(0..0, |at| wide(&self.partitions[at].1))].iter().map(|span| Segment {
             part: span.part as usize,
             keys: &self.keys[wide(&span.keys)],
-            firsts: &self.firsts[wide(&span.keys)],
+            firsts: &self.firsts[span.keys.start as usize..],
             repeats: &self.repeats[wide(&span.repeats)],
         })
     }
@@ -162,12 +171,20 @@ fn row(len: usize, position: u32, width: usize) -> Range<usize> {
 }
 
 impl Segment<'_> {
+    #[inline(always)]
+    fn look_ahead<T>(&self, place: usize, rows: &[T], width: usize) {
+        if let Some(&later) = self.firsts.get(place + AHEAD) {
+            prefetch_row(rows, later as usize, width);
+        }
+    }
+
     /// Copies the segment's rows of `input` to `out`. A repeated key's rows are added up in input order or, without
     /// `sum`, its last one stands.
     pub fn gather(&self, input: &[f32], width: usize, sum: bool, out: &mut [f32]) {
-        for (&position, out) in self.firsts.iter().zip(out.chunks_exact_mut(width.max(1))) {
-            let values = &input[row(input.len(), position, width)];
-            out[..values.len()].copy_from_slice(values);
+        for (place, out) in out.chunks_exact_mut(width.max(1)).enumerate() {
+            self.look_ahead(place, input, width);
+            let values = &input[row(input.len(), self.firsts[place], width)];
+            copy_row(&mut out[..values.len()], values);
             if values.len() < width {
                 out[values.len()..].fill(0.0);
             }
@@ -185,11 +202,15 @@ impl Segment<'_> {
 
     /// Copies each of the segment's `rows` to every position of `out` that asked for it.
     pub fn scatter<T: Copy>(&self, rows: &[T], width: usize, out: &mut [T]) {
-        let firsts = self.firsts.iter().copied().zip(0..);
-        firsts.chain(self.repeats.iter().copied()).for_each(|(position, place)| {
+        let copy = |out: &mut [T], position, place: usize| {
             let range = row(out.len(), position, width);
-            out[range.clone()].copy_from_slice(&rows[place as usize * width..][..range.len()]);
-        });
+            copy_row(&mut out[range.clone()], &rows[place * width..][..range.len()]);
+        };
+        for place in 0..self.keys.len() {
+            self.look_ahead(place, out, width);
+            copy(out, self.firsts[place], place);
+        }
+        self.repeats.iter().for_each(|&(position, place)| copy(out, position, place as usize));
     }
 }
 

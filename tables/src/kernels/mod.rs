@@ -235,6 +235,32 @@ pub fn prefetch(pointer: *const u8) {
     let _ = pointer;
 }
 
+/// Starts loading the first and the last item of a row, which seldom lies within one cache line.
+#[inline(always)]
+pub fn prefetch_row<T>(items: &[T], row: usize, width: usize) {
+    let first = items.as_ptr().wrapping_add(row * width);
+    prefetch(first.cast());
+    prefetch(first.wrapping_add(width).wrapping_sub(1).cast());
+}
+
+/// Like `copy_from_slice`, but with no call for the short rows that most tables have.
+#[inline(always)]
+pub fn copy_row<T: Copy>(to: &mut [T], from: &[T]) {
+    #[inline(always)]
+    fn both_ends<T: Copy, const N: usize>(to: &mut [T], from: &[T]) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..last + N].copy_from_slice(&from[last..]);
+    }
+    match from.len() {
+        1..=2 => both_ends::<T, 1>(to, from),
+        4..=8 => both_ends::<T, 4>(to, from),
+        9..=16 => both_ends::<T, 8>(to, from),
+        17..=32 => both_ends::<T, 16>(to, from),
+        _ => to.copy_from_slice(from),
+    }
+}
+
 /// Returns whole pages of `map` to the system. Failing to is harmless.
 pub fn discard(map: &mut MmapMut, offset: usize, bytes: usize) {
     // Where the system's pages are larger than the arena's, a partly used one must stay.

@@ -90,3 +90,12 @@ fn the_first_non_finite_value_is_found() {
         assert_eq!(first_non_finite(&values), Some(at));
     }
 }
+
+#[test]
+fn rows_of_every_length_are_copied_whole() {
+    for len in 0..40 {
+        let (from, mut to) = (Vec::from_iter(1..=len), vec![0; len]);
+        copy_row(&mut to, &from);
+        assert_eq!(to, from);
+    }
+}

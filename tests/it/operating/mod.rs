@@ -35,17 +35,6 @@ fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into()
 }
 
-/// Whether `program` is installed. CI must have it.
-fn has(program: &str) -> bool {
-    let found = Command::new(program).arg("--version").output().is_ok();
-    assert!(found || std::env::var("CI").as_deref() != Ok("true"), "{program} is missing; .ci/services installs it");
-    if !found {
-        // Not `eprintln!`, which the test harness would swallow.
-        std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: no {program}\n").as_bytes()).unwrap();
-    }
-    found
-}
-
 /// A scheduler and its servers, which are named `s0`, `s1` and so on. It is reached only through commands, so that it can
 /// demand credentials.
 struct Cluster {

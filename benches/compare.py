@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 ROUNDS = 5
-SECONDS = "2"
+SECONDS = "1"
 # A round in which the host took more than this share of the time says more about the host.
 MOST_STOLEN = 0.05
 

@@ -15,7 +15,7 @@ use nix::sys::signal::Signal;
 use paramesh::{Consistency, Job, Sgd};
 use serde_json::Value;
 
-use crate::support::{PARAMESH, PATIENCE, Process, eventually};
+use crate::support::{PARAMESH, PATIENCE, Process, eventually, has};
 
 /// `paramesh` with these words as its arguments, and none of this process's settings.
 fn paramesh(words: &str) -> Command {

@@ -102,9 +102,11 @@ impl Cluster {
             .flat_map(|report| &report.filled)
             .map(|&(id, holder)| (id, holder.shard, holder.since))
             .collect();
-        let mut partitions = std::mem::take(&mut self.state.view.partitions);
+        let (mut partitions, mut dropped) = (std::mem::take(&mut self.state.view.partitions), false);
         for (id, placement) in PartitionId::all(partitions.len()).zip(&mut partitions) {
+            let holders = placement.holders().count();
             self.drop_failed(placement);
+            dropped |= placement.holders().count() < holders;
             if let Some(holder) = placement.joining.take_if(|holder| filled.contains(&(id, holder.shard, holder.since)))
             {
                 placement.copies.push(holder);
@@ -112,7 +114,7 @@ impl Cluster {
         }
 
         let (planner, born) = (self.planner(), self.state.view.born);
-        if (&planner, born) != (&self.target.planner, self.target.born) {
+        if dropped || (&planner, born) != (&self.target.planner, self.target.born) {
             let current: Vec<_> = partitions.iter().map(|placement| shards(placement.holders())).collect();
             (self.target.plan, self.target.planner, self.target.born) = (planner.plan(&current), planner, born);
         }

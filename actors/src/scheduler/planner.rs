@@ -17,7 +17,8 @@ pub struct Site {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Planner {
     pub sites: Vec<Site>,
-    /// Pairs of shards, in both orders, that cannot reach each other.
+    /// Pairs of shards, in both orders, that are given no new partition to share. What they share already stays: one
+    /// of them may be dead, and then the other's copy is the last (KEPT).
     pub bans: BTreeSet<(ShardId, ShardId)>,
     pub replicas: usize,
 }
@@ -44,7 +45,7 @@ impl Planner {
             for &site in shards.iter().filter_map(|shard| site_of.get(shard)) {
                 let set = &layout.sets[partition];
                 if set.len() < copies
-                    && layout.fits(site, set.iter())
+                    && set.iter().all(|&other| self.sites[other].server != self.sites[site].server)
                     && layout.crowding(set.iter().chain([&site])) <= spare
                 {
                     layout.add(partition, site);
@@ -229,10 +230,12 @@ mod tests {
     }
 
     #[test]
-    fn shards_that_cannot_reach_each_other_share_nothing() {
+    fn shards_that_cannot_reach_each_other_get_nothing_new_to_share_and_keep_what_they_have() {
         let mut planner = planner(0..3, 1, 1, 2);
-        let before = planner.plan(&vec![Vec::new(); 64]);
         planner.bans = [(ShardId(0), ShardId(100)), (ShardId(100), ShardId(0))].into();
-        assert!(planner.plan(&before).iter().all(|set| set.len() == 2 && set.contains(&ShardId(200))));
+        assert!(planner.plan(&vec![Vec::new(); 64]).iter().all(|set| set.len() == 2 && set.contains(&ShardId(200))));
+        planner.sites.pop();
+        let shared = [vec![ShardId(0), ShardId(100)]];
+        assert_eq!(planner.plan(&shared), shared);
     }
 }

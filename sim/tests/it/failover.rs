@@ -156,3 +156,22 @@ fn an_evicted_server_is_replaced_unless_it_has_the_only_copy() {
         },
     );
 }
+
+#[test]
+fn a_backup_that_complains_of_a_dead_primary_while_the_scheduler_is_paused_keeps_its_copies() {
+    scenario(
+        |sim| sim.servers(2).replicas(2),
+        async |sim| {
+            let (_job, table) = counting(&sim).await?;
+            sim.settled().await?;
+            sim.pause("scheduler");
+            sim.isolate("server-0");
+            sim.crash("server-0");
+            let push = table.start_push(&KEYS, &[-1.0; 64]).await?;
+            sim.sleep(SECOND).await;
+            sim.heal();
+            push.await?;
+            assert_counts(&table, 2).await
+        },
+    );
+}

@@ -12,7 +12,7 @@ impl Cluster {
     /// Follows a change in a worker's standing.
     pub(super) fn seat(&mut self, worker: &Node) {
         let (rank, member) = (worker.rank, Some(worker.member));
-        let (policy, formed) = (self.options.on_worker_loss, self.state.view.formed);
+        let (policy, workers, formed) = (self.options.on_worker_loss, self.options.workers, self.state.view.formed);
         // The first worker of another job on the same cluster is not to step without the others.
         if self.state.view.config.seats.is_empty()
             && worker.standing == Standing::Alive
@@ -25,6 +25,8 @@ impl Cluster {
             (Ok(at), Standing::Alive) => seats[at].member = member,
             (Err(at), Standing::Alive) => seats.insert(at, Seat { rank, member }),
             (Ok(at), _) if seats[at].member != member => {}
+            // A rank that the start never asked for must not become one that it waits for.
+            (Ok(at), _) if !formed && rank.0 >= workers => _ = seats.remove(at),
             (Ok(at), Standing::Evicted(_)) if policy == OnWorkerLoss::Wait || !formed => seats[at].member = None,
             (Ok(_), Standing::Evicted(reason)) if policy == OnWorkerLoss::Fail => {
                 self.end(Err(Error::Failed(format!(

@@ -88,3 +88,14 @@ fn a_step_waits_for_a_worker_that_has_sent_nothing_yet() {
         },
     );
 }
+
+#[test]
+fn a_worker_with_a_mistyped_rank_is_not_waited_for_once_it_is_gone() {
+    scenario(
+        |sim| sim,
+        async |sim| {
+            sim.connect(5).await?.abandon().await?;
+            sim.spawn_worker(0, async |job| train(&job, 1).await).await.map(drop)
+        },
+    );
+}

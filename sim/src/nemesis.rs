@@ -246,7 +246,12 @@ impl Nemesis {
                 self.trouble(&server, true).and_then(|()| self.panic(&server, sim.draw(0..threads)))?
             }
             Fault::PanicAgent => self.trouble(&server, false).and_then(|()| self.panic(&server, threads))?,
-            Fault::IsolateServer => self.trouble(&server, false).map(|()| cut(&server, ANYONE))?,
+            // If the scheduler is away too, it later hears both sides complain, and any server may lose its backups.
+            Fault::IsolateServer if self.destroyed => return None,
+            Fault::IsolateServer => {
+                self.troubled.extend(sim.running("server-"));
+                cut(&server, ANYONE);
+            }
             Fault::CutServers => {
                 let other = choose("server-", &server)?;
                 self.trouble(&server, false)

@@ -12,6 +12,8 @@ use crate::scheduler::Leases;
 
 const FORMAT: &str = "paramesh-checkpoint";
 const VERSION: u32 = 1;
+/// Steps and counts of updates are below this, so that counting on from them cannot overflow.
+pub(super) const COUNT_LIMIT: u64 = 1 << 62;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Manifest {
@@ -88,10 +90,11 @@ impl Manifest {
         let manifest: Manifest = serde_json::from_str(sealed.checkpoint.get()).map_err(malformed)?;
         manifest.tables.iter().try_for_each(|table| table.declared.check()).map_err(|error| error.to_string())?;
         let sound = (1..=MAX_PARTITIONS).contains(&(manifest.partitions as usize))
+            && manifest.step < COUNT_LIMIT
             && BTreeSet::from_iter(manifest.tables.iter().map(|table| table.id)).len() == manifest.tables.len()
             && manifest.bases.iter().all(|base| number_of(base).is_some())
             && manifest.files.iter().all(|file| !file.name.contains('/') && file.index_offset < file.bytes);
-        if sound { Ok(manifest) } else { Err("its partitions, tables, bases or files are out of range".into()) }
+        if sound { Ok(manifest) } else { Err("its step, partitions, tables, bases or files are out of range".into()) }
     }
 
     pub fn info(&self, url: &str, name: &str) -> CheckpointInfo {

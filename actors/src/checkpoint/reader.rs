@@ -9,7 +9,7 @@ use paramesh_messages::{Blob, Error, FileEntry, PartitionId, Result, TableId, se
 use paramesh_tables::widen;
 
 use super::blocks::{Block, BlockKind, FILE_HEADER, IndexEntry};
-use super::manifest::{Manifest, StoredTable, damaged};
+use super::manifest::{COUNT_LIMIT, Manifest, StoredTable, damaged};
 use crate::Storage;
 
 /// Blocks are read together, up to this many bytes, if the gaps between them are small.
@@ -207,7 +207,9 @@ impl CheckpointReader {
                     table.layout().words == section.width
                         && section.keys.first().is_none_or(|&key| home(key).0 == entry.partition)
                 }
-                (BlockKind::Progress, _) => section.keys.len() >= 3,
+                (BlockKind::Progress, _) => {
+                    section.keys.get(..3).is_some_and(|counts| counts.iter().all(|&count| count < COUNT_LIMIT))
+                }
                 _ => true,
             };
             fits.then_some(Block { partition: PartitionId(entry.partition), kind, blob })

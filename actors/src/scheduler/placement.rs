@@ -1,6 +1,7 @@
 //! Taking each partition, one safe step at a time, from where its copies are to where the planner wants them.
 //! Failover, repair and rebalancing are all this one loop.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -119,8 +120,11 @@ impl Cluster {
             (self.target.plan, self.target.planner, self.target.born) = (planner.plan(&current), planner, born);
         }
         let mut busy = BTreeMap::<ShardId, usize>::new();
+        let is_patient = |node: &&Node| self.state.draining.get(&node.member) == Some(&false);
+        let patient = self.state.roster.alive(Role::Server).filter(is_patient).flat_map(|node| &node.shards);
+        let patient = patient.map(|shard| shard.id).collect();
         for (placement, plan) in partitions.iter_mut().zip(&self.target.plan) {
-            self.hand_over(placement, plan);
+            self.hand_over(placement, plan, &patient);
             if let Some(joining) = placement.joining {
                 [placement.primary(), joining.shard].into_iter().for_each(|shard| *busy.entry(shard).or_default() += 1);
             }
@@ -191,9 +195,20 @@ impl Cluster {
     }
 
     /// Once every planned copy is complete, drops the others and changes the primary.
-    fn hand_over(&self, placement: &mut Placement, plan: &[ShardId]) {
+    ///
+    /// A plan is short of copies while links are broken or shards are stuck. Then the `patient` shards, which are leaving
+    /// but need not stop, keep theirs.
+    fn hand_over(&self, placement: &mut Placement, plan: &[ShardId], patient: &BTreeSet<ShardId>) {
         placement.joining.take_if(|holder| !plan.contains(&holder.shard));
-        if plan.is_empty() || placement.copies.iter().map(|copy| copy.shard).eq(plan.iter().copied()) {
+        let (mut plan, held) = (Cow::Borrowed(plan), placement.copies.iter().map(|copy| copy.shard));
+        if (1..self.options.replicas as usize).contains(&plan.len())
+            && held.clone().any(|shard| patient.contains(&shard))
+        {
+            // In their present order, since another primary might not reach them.
+            let kept = held.clone().filter(|shard| patient.contains(shard) || plan.contains(shard));
+            plan = kept.chain(plan.iter().copied().filter(|&shard| held.clone().all(|other| other != shard))).collect();
+        }
+        if plan.is_empty() || held.eq(plan.iter().copied()) {
             return;
         }
         let complete = |&shard: &ShardId| {

@@ -100,6 +100,25 @@ fn requests_that_overlap_or_would_leave_too_little_are_refused_with_the_reason()
 }
 
 #[test]
+fn a_scale_in_keeps_its_copies_while_the_others_cannot_reach_each_other() {
+    scenario(replicated, async |sim| {
+        let (_job, table) = counting(&sim).await?;
+        sim.cut("server-0", "server-2");
+        count(&table).await?;
+        sim.until(|status| status.under_replicated == 0 && status.moving == 0).await?;
+        sim.admin().scale_in(["server-1"]).await?;
+        sim.sleep(3 * SECOND).await;
+        let status = sim.admin().status().await?;
+        assert_eq!((status.state, status.under_replicated), (ClusterState::ScaleIn, 0), "{status:?}");
+
+        sim.heal();
+        sim.exit_of("server-1").await?;
+        sim.crash("server-0");
+        assert_counts(&table, 2).await
+    });
+}
+
+#[test]
 fn a_hot_partition_moves_over_a_slow_link() {
     scenario(
         |sim| sim.partitions(1),

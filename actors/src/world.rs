@@ -63,6 +63,8 @@ impl Default for Limits {
     }
 }
 
+pub type Check = Box<dyn FnOnce(&[u8]) -> Result<()> + Send>;
+
 /// A place for checkpoints. Paths are relative to its URL, and every error names the file.
 pub trait Storage {
     /// The directories at the top. There are none if the place itself does not exist.
@@ -70,6 +72,13 @@ pub trait Storage {
     /// `None` if there is no such file.
     fn size(&self, path: &str) -> LocalBoxFuture<'static, Result<Option<u64>>>;
     fn read(&self, path: &str, range: Range<u64>) -> LocalBoxFuture<'static, Result<Bytes>>;
+
+    /// The same, unless `check` refuses the bytes. Where there are other threads, one of them starts on both at once.
+    fn read_checked(&self, path: &str, range: Range<u64>, check: Check) -> LocalBoxFuture<'static, Result<Bytes>> {
+        let read = self.read(path, range);
+        Box::pin(async { read.await.and_then(|bytes| check(&bytes).map(|()| bytes)) })
+    }
+
     fn create(&self, path: &str) -> Box<dyn FileWriter>;
     /// Succeeds if there is no such file.
     fn remove_file(&self, path: &str) -> LocalBoxFuture<'static, Result<()>>;

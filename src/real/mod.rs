@@ -3,6 +3,7 @@
 mod address;
 #[cfg(feature = "etcd")]
 mod etcd;
+mod file_reader;
 mod handshake;
 mod stacks;
 mod state_dir;
@@ -162,7 +163,11 @@ impl Host for Threads {
 
 /// Runs `future` on a runtime that the whole process shares, off every actor's thread. It is for storage and timers.
 pub async fn background<T: Send + 'static>(future: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    spawn_background(future).await.map_err(|error| Error::Failed(format!("a background task failed: {error}")))?
+    outcome(spawn_background(future)).await
+}
+
+async fn outcome<T>(task: tokio::task::JoinHandle<Result<T>>) -> Result<T> {
+    task.await.map_err(|error| Error::Failed(format!("a background task failed: {error}")))?
 }
 
 /// The same, for work that blocks.

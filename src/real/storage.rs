@@ -2,7 +2,6 @@
 
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -15,13 +14,13 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{GetOptions, GetResultPayload, ObjectStore, ObjectStoreExt};
-use paramesh_actors::{FileWriter, Storage};
-use paramesh_messages::Buffer;
+use paramesh_actors::{Check, FileWriter, Storage};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::{background, spawn_background};
+use super::file_reader::FileReader;
+use super::{outcome, spawn_background};
 use crate::{Error, Result};
 
 /// With S3's 10,000 parts, this is enough for the largest shard.
@@ -61,12 +60,13 @@ pub fn open_storage(url: &str) -> Result<Rc<dyn Storage>> {
             }
         },
     };
-    Ok(Rc::new(ObjectStorage { url: url.into(), place }))
+    Ok(Rc::new(ObjectStorage { url: url.into(), place, reader: FileReader::default() }))
 }
 
 struct ObjectStorage {
     url: String,
     place: Place,
+    reader: FileReader,
 }
 
 #[derive(Clone)]
@@ -112,7 +112,7 @@ impl ObjectStorage {
         work: impl FnOnce(Place, Path) -> F,
     ) -> LocalBoxFuture<'static, Result<T>> {
         let (work, describe) = (work(self.place.clone(), Path::from(path)), self.describe(verb, path));
-        Box::pin(background(async { work.await.map_err(describe) }))
+        Box::pin(outcome(spawn_background(async { work.await.map_err(describe) })))
     }
 }
 
@@ -139,14 +139,18 @@ impl Storage for ObjectStorage {
     }
 
     fn read(&self, path: &str, range: Range<u64>) -> LocalBoxFuture<'static, Result<Bytes>> {
-        self.run("read", path, async |place: Place, path| {
+        self.read_checked(path, range, Box::new(|_| Ok(())))
+    }
+
+    fn read_checked(&self, path: &str, range: Range<u64>, check: Check) -> LocalBoxFuture<'static, Result<Bytes>> {
+        let reader = self.reader.clone();
+        let read = self.run("read", path, async |place: Place, path| {
+            let checked = |bytes: Bytes| check(&bytes).map(|()| bytes);
             let found = place.existing_store()?.get_opts(&path, GetOptions::new().with_range(Some(range))).await?;
-            let GetResultPayload::File(file, _) = found.payload else { return Ok(found.bytes().await?) };
-            // Into a pooled buffer, since a fresh one would cost more than the read.
-            let mut buffer = Buffer::new((found.range.end - found.range.start) as usize);
-            let read = move || file.read_exact_at(&mut buffer, found.range.start).map(|()| Bytes::from_owner(buffer));
-            Ok(tokio::task::spawn_blocking(read).await??)
-        })
+            let GetResultPayload::File(file, _) = found.payload else { return Ok(checked(found.bytes().await?)) };
+            Ok(tokio::task::spawn_blocking(move || reader.read(&file, found.range).map(checked)).await??)
+        });
+        Box::pin(async { read.await? })
     }
 
     fn create(&self, path: &str) -> Box<dyn FileWriter> {

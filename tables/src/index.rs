@@ -90,10 +90,10 @@ impl Index {
         }
     }
 
-    /// Starts loading the list of its pages.
+    /// Starts loading the list of its pages, or the start of a long one.
     #[inline(always)]
     pub fn prefetch(&self) {
-        crate::kernels::prefetch(self.pages.as_ptr().cast());
+        self.pages.chunks(16).take(8).for_each(|line| crate::kernels::prefetch(line.as_ptr().cast()));
     }
 
     /// Starts loading the slots that a located key is most likely in.
@@ -122,6 +122,26 @@ impl Index {
     #[cold]
     fn resolve_past_page(&self, arena: &Arena, located: &mut Slot) {
         *located = Slot { key: located.key, ..self.probe(arena, located.key).1 };
+    }
+
+    /// Where the slot is that holds a located key, or else the empty one where it belongs, and that slot's row.
+    #[inline(always)]
+    pub fn place_of(&self, arena: &Arena, Slot { key, row: home, .. }: Slot) -> (Address, Address) {
+        let slots = arena.get::<Slot>(home, home.units_left_in_page());
+        match slots.iter().position(|slot| slot.key == key || !slot.has_row()) {
+            Some(distance) => (home.offset(distance * size_of::<Slot>()), slots[distance].row),
+            None => {
+                let (position, slot) = self.probe(arena, key);
+                (self.address(position), slot.row)
+            }
+        }
+    }
+
+    /// Overwrites the slot at `place`. Room for a new key must have been reserved.
+    #[inline(always)]
+    pub fn put(&mut self, arena: &mut Arena, place: Address, slot: Slot) {
+        let old = std::mem::replace(&mut arena.get_mut(place, 1)[0], slot);
+        self.len += usize::from(!old.has_row());
     }
 
     /// The slot that holds `key`, or else the empty one where it belongs.

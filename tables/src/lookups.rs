@@ -42,18 +42,19 @@ impl Lookups {
             self.slots.shrink_to(2 * KEPT_SLOTS);
         }
         let first = self.slots.len();
+        wanted.iter().take(AHEAD / 4).for_each(|first| first.rows.index.prefetch());
         for (at, &Wanted { rows, keys, .. }) in wanted.iter().enumerate() {
             // With many tables there are few keys for each, and its own fields are as far away as its rows.
-            wanted.get(at + AHEAD).inspect(|later| later.rows.prefetch());
-            wanted.get(at + AHEAD / 2).inspect(|later| later.rows.index.prefetch());
+            wanted.get(at + AHEAD / 2).inspect(|later| later.rows.prefetch());
+            wanted.get(at + AHEAD / 4).inspect(|later| later.rows.index.prefetch());
             rows.found.set(Found { first: self.forgotten + self.slots.len() as u64, len: keys.len() });
             rows.index.locate(keys, &mut self.slots);
         }
         let (slots, mut at) = (&mut self.slots[first..], 0);
-        slots.iter().take(2 * AHEAD).for_each(|&slot| Index::prefetch_slots(arena, slot));
+        slots.iter().take(AHEAD).for_each(|&slot| Index::prefetch_slots(arena, slot));
         for &Wanted { rows, keys, .. } in wanted {
             for _ in keys {
-                for &later in upcoming(slots, at, 2 * AHEAD) {
+                for &later in upcoming(slots, at, AHEAD) {
                     Index::prefetch_slots(arena, later);
                 }
                 rows.index.resolve(arena, &mut slots[at]);

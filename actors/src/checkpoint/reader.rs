@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use futures_util::stream::{self, LocalBoxStream, StreamExt, TryStreamExt};
-use paramesh_messages::{Blob, Error, FileEntry, PartitionId, Result, TableId, sections};
+use paramesh_messages::{Blob, FileEntry, PartitionId, Result, TableId, sections};
 use paramesh_tables::widen;
 
 use super::blocks::{Block, BlockKind, FILE_HEADER, IndexEntry};
@@ -15,7 +16,7 @@ use crate::Storage;
 /// Blocks are read together, up to this many bytes, if the gaps between them are small.
 const READ_BYTES: u64 = 3 << 20;
 const GAP_BYTES: u64 = 64 << 10;
-const READS_AHEAD: usize = 4;
+const READS_AHEAD: usize = 8;
 /// A group of partitions has about this many bytes of a table, unless one partition has more.
 const GROUP_BYTES: usize = 64 << 20;
 
@@ -191,32 +192,47 @@ impl CheckpointReader {
         Ok(rows)
     }
 
-    async fn read_blocks(&self, path: &str, entries: Vec<IndexEntry>) -> Result<Vec<Block>> {
-        let (start, last) = (entries[0].offset, entries[entries.len() - 1]);
-        let bytes = self.storage.read(path, start..last.offset + u64::from(last.bytes)).await?;
-        let block = |entry: &IndexEntry| {
+    /// The read starts at once, and not when the future is first polled, so that it overlaps the work on earlier ones.
+    fn read_blocks(&self, path: &str, entries: Vec<IndexEntry>) -> impl Future<Output = Result<Vec<Block>>> {
+        let (start, last, entries) = (entries[0].offset, entries[entries.len() - 1], Arc::<[_]>::from(entries));
+        let range = move |entry: &IndexEntry| {
             let from = (entry.offset - start) as usize;
-            let range = from..from + entry.bytes as usize;
-            bytes.get(range.clone()).filter(|bytes| crc32fast::hash(bytes) == entry.crc32)?;
-            let (kind, blob) = (BlockKind::from_code(entry.kind)?, Blob::from_bytes(bytes.slice(range)));
-            let section = sections(&blob).next().filter(|section| section.table.0 == entry.table)?;
-            let table = self.manifest.tables.iter().find(|table| table.id == section.table);
-            let fits = match (kind, table.map(|table| &table.declared)) {
-                (BlockKind::Rows, Some(table)) => {
-                    let home = table.partitioner(self.manifest.partitions as usize);
-                    table.layout().words == section.width
-                        && section.keys.first().is_none_or(|&key| home(key).0 == entry.partition)
-                }
-                (BlockKind::Progress, _) => {
-                    section.keys.get(..3).is_some_and(|counts| counts.iter().all(|&count| count < COUNT_LIMIT))
-                }
-                _ => true,
-            };
-            fits.then_some(Block { partition: PartitionId(entry.partition), kind, blob })
+            from..from + entry.bytes as usize
         };
-        let damaged = |entry: &IndexEntry| -> Error {
-            damaged(&self.url, path, format!("the block at byte {} is damaged", entry.offset))
+        let (url, name) = (self.url.clone(), path.to_owned());
+        let damaged =
+            move |entry: &IndexEntry| damaged(&url, &name, format!("the block at byte {} is damaged", entry.offset));
+        let check = {
+            let (entries, damaged) = (entries.clone(), damaged.clone());
+            move |bytes: &[u8]| {
+                let differs = |entry: &&IndexEntry| bytes.get(range(entry)).map(crc32fast::hash) != Some(entry.crc32);
+                entries.iter().find(differs).map_or(Ok(()), |entry| Err(damaged(entry)))
+            }
         };
-        entries.iter().map(|entry| block(entry).ok_or_else(|| damaged(entry))).collect()
+        let read = self.storage.read_checked(path, start..last.offset + u64::from(last.bytes), Box::new(check));
+        async move {
+            let bytes = read.await?;
+            let block = |entry| self.block(entry, Blob::from_bytes(bytes.slice(range(entry))));
+            entries.iter().map(|entry| block(entry).ok_or_else(|| damaged(entry))).collect()
+        }
+    }
+
+    /// `None` unless `blob` is what its entry and the manifest say.
+    fn block(&self, entry: &IndexEntry, blob: Blob) -> Option<Block> {
+        let kind = BlockKind::from_code(entry.kind)?;
+        let section = sections(&blob).next().filter(|section| section.table.0 == entry.table)?;
+        let table = self.manifest.tables.iter().find(|table| table.id == section.table);
+        let fits = match (kind, table.map(|table| &table.declared)) {
+            (BlockKind::Rows, Some(table)) => {
+                let home = table.partitioner(self.manifest.partitions as usize);
+                table.layout().words == section.width
+                    && section.keys.first().is_none_or(|&key| home(key).0 == entry.partition)
+            }
+            (BlockKind::Progress, _) => {
+                section.keys.get(..3).is_some_and(|counts| counts.iter().all(|&count| count < COUNT_LIMIT))
+            }
+            _ => true,
+        };
+        fits.then_some(Block { partition: PartitionId(entry.partition), kind, blob })
     }
 }

@@ -17,7 +17,7 @@ pub use region::{HUGE_PAGE_BYTES, REGION_BYTES, REGION_UNITS, Region, Unit};
 pub use update::{Update, update};
 
 /// How many rows ahead a loop asks for memory.
-pub const AHEAD: usize = 16;
+pub const AHEAD: usize = 32;
 const BURST: usize = 4;
 
 /// The items whose memory a loop should ask for when it is at item `at`.
@@ -150,9 +150,10 @@ pub fn prefetch_row<T>(items: &[T], row: usize, width: usize) {
 pub fn copy_row<T: Copy>(to: &mut [T], from: &[T]) {
     #[inline(always)]
     fn both_ends<T: Copy, const N: usize>(to: &mut [T], from: &[T]) {
-        let last = from.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[last..last + N].copy_from_slice(&from[last..]);
+        let (to, last) = (&mut to[..from.len()], from.len() - N);
+        let ends: [&[T; N]; 2] = [from.first_chunk(), from.last_chunk()].map(|end| end.expect("it has N items"));
+        *to.first_chunk_mut().expect("it has N items") = *ends[0];
+        *to[last..].first_chunk_mut().expect("it has N items") = *ends[1];
     }
     match from.len() {
         1..=2 => both_ends::<T, 1>(to, from),

@@ -69,7 +69,10 @@ impl Rows {
         if !self.admit(key, claim) {
             return Address::NONE;
         }
-        let row = self.insert(arena, position, key, stamp);
+        let row = self.allocate(arena);
+        let later = self.vacant.iter().nth_back(AHEAD / 8).copied();
+        arena.prefetch(later.unwrap_or(row.offset(AHEAD / 8 * stride(&self.layout))), self.lines.1.into());
+        self.index.insert(arena, position, Slot { key, row, stamp });
         self.initialize(key, step, arena.get_mut(row, self.layout.words));
         row
     }
@@ -83,9 +86,11 @@ impl Rows {
         true
     }
 
-    #[inline]
-    fn insert(&mut self, arena: &mut Arena, position: usize, key: u64, stamp: u32) -> Address {
-        let row = self.vacant.pop().unwrap_or_else(|| {
+    /// Takes room for a row.
+    #[inline(always)]
+    fn allocate(&mut self, arena: &mut Arena) -> Address {
+        self.sweep.note_new_row();
+        self.vacant.pop().unwrap_or_else(|| {
             let stride = stride(&self.layout);
             if self.extent_used_bytes + stride > self.extent_pages * PAGE_BYTES {
                 self.extents.push(arena.allocate(self.extent_pages));
@@ -93,12 +98,7 @@ impl Rows {
             }
             self.extent_used_bytes += stride;
             self.extents[self.extents.len() - 1].offset(self.extent_used_bytes - stride)
-        });
-        let later = self.vacant.iter().nth_back(AHEAD / 4).copied();
-        arena.prefetch(later.unwrap_or(row.offset(AHEAD / 4 * stride(&self.layout))), self.lines.1.into());
-        self.index.insert(arena, position, Slot { key, row, stamp });
-        self.sweep.note_new_row();
-        row
+        })
     }
 
     fn initialize(&self, key: u64, step: Step, row: &mut [f32]) {
@@ -174,25 +174,42 @@ impl Rows {
     pub fn load(&mut self, arena: &mut Arena, keys: &[u64], values: &[f32], words: usize, now: Step) {
         self.found.set(Found::default());
         self.sweep.note_loaded_rows();
-        let mut located = Vec::with_capacity(keys.len());
-        self.index.locate(keys, &mut located);
-        located.iter().take(2 * AHEAD).for_each(|slot| arena.prefetch(slot.row, 1));
-        for (at, (&key, values)) in keys.iter().zip(values.chunks_exact(words)).enumerate() {
-            for later in upcoming(&located, at, 2 * AHEAD) {
-                arena.prefetch(later.row, 1);
-            }
-            if self.layout.is_expired(values, now) {
-                self.remove(arena, key, now);
-                continue;
-            }
-            let stamp = values.get(self.layout.words).map_or(0, |stamp| stamp.to_bits());
-            let (position, mut slot) = self.index.probe(arena, key);
-            match slot.row {
-                Address::NONE => slot.row = self.insert(arena, position, key, stamp),
-                _ => self.index.slot_mut(arena, position).stamp = stamp,
-            }
-            kernels::copy_row(arena.get_mut(slot.row, self.layout.words), &values[..self.layout.words]);
+        let layout = self.layout;
+        if layout.ttl.is_some() {
+            let expired = keys.iter().zip(values.chunks_exact(words)).filter(|(_, row)| layout.is_expired(row, now));
+            expired.for_each(|(&key, _)| _ = self.remove(arena, key, now));
         }
+        // The index keeps its size from here on, so that the keys stay where they were located.
+        self.index.reserve(arena, self.len() + keys.len());
+        let mut slots = Vec::with_capacity(keys.len());
+        self.index.locate(keys, &mut slots);
+        slots.iter().take(AHEAD).for_each(|slot| arena.prefetch(slot.row, 1));
+        // A batch's rows are on their way while the index is worked on.
+        for (batch, values) in values.chunks(AHEAD * words).enumerate() {
+            let mut places = [Address::NONE; AHEAD];
+            for ((at, row), place) in (batch * AHEAD..).zip(values.chunks_exact(words)).zip(&mut places) {
+                upcoming(&slots, at, AHEAD).iter().for_each(|later| arena.prefetch(later.row, 1));
+                if !layout.is_expired(row, now) {
+                    *place = self.store(arena, slots[at], row.get(layout.words).map_or(0, |stamp| stamp.to_bits()));
+                    arena.prefetch(*place, self.lines.1.into());
+                    kernels::prefetch_row(row, 0, words);
+                }
+            }
+            for (row, &place) in values.chunks_exact(words).zip(&places).filter(|(_, place)| **place != Address::NONE) {
+                kernels::copy_row(arena.get_mut(place, layout.words), &row[..layout.words]);
+            }
+        }
+    }
+
+    /// Stamps a located key and returns its row, which has arbitrary contents if it is new.
+    #[inline(always)]
+    fn store(&mut self, arena: &mut Arena, located: Slot, stamp: u32) -> Address {
+        let (place, mut row) = self.index.place_of(arena, located);
+        if row == Address::NONE {
+            row = self.allocate(arena);
+        }
+        self.index.put(arena, place, Slot { key: located.key, row, stamp });
+        row
     }
 
     /// Returns whether the row was there.

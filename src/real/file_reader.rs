@@ -1,0 +1,100 @@
+//! Reads ranges of a checkpoint's local files. Long ones pass the page cache by: they are read once, and filling it
+//! would cost more processor time than storing their rows does, and as much memory.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytes::Bytes;
+use memmap2::MmapMut;
+
+/// A shorter read gains more from the kernel's reading ahead.
+const DIRECT_BYTES: u64 = 1 << 20;
+/// A direct read starts and ends at a multiple of the file system's block, and none is larger than this.
+const BLOCK_BYTES: usize = 64 << 10;
+/// In huge pages a buffer is few pieces, and so a read is few requests to the disk.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// It keeps the buffers that come back, which are no more than were in use at once.
+#[derive(Clone, Default)]
+pub struct FileReader(Arc<Mutex<Vec<MmapMut>>>);
+
+struct Lent {
+    map: Option<MmapMut>,
+    home: FileReader,
+}
+
+impl FileReader {
+    pub fn read(&self, file: &File, range: Range<u64>) -> io::Result<Bytes> {
+        let len = (range.end - range.start) as usize;
+        if range.end - range.start < DIRECT_BYTES {
+            let mut bytes = vec![0; len];
+            return file.read_exact_at(&mut bytes, range.start).map(|()| bytes.into());
+        }
+        // A file system that cannot do this is read through the cache.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::DIRECT);
+        let skipped = (range.start % BLOCK_BYTES as u64) as usize;
+        let span = (skipped + len).next_multiple_of(BLOCK_BYTES);
+        let mut map = self.take(span + HUGE_PAGE_BYTES)?;
+        let start = map.as_ptr().addr().wrapping_neg() % HUGE_PAGE_BYTES;
+        let mut filled = 0;
+        while filled < skipped + len {
+            match file.read_at(&mut map[start..][filled..span], range.start - skipped as u64 + filled as u64) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(count) => filled += count,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Bytes::from_owner(Lent { map: Some(map), home: self.clone() }).slice(start + skipped..start + skipped + len))
+    }
+
+    fn take(&self, bytes: usize) -> io::Result<MmapMut> {
+        let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        if let Some(map) = kept.filter(|map| map.len() >= bytes) {
+            return Ok(map);
+        }
+        let map = MmapMut::map_anon(bytes.next_multiple_of(HUGE_PAGE_BYTES))?;
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(map)
+    }
+}
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        self.map.as_deref().unwrap_or_default()
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        self.home.0.lock().unwrap_or_else(PoisonError::into_inner).extend(self.map.take());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_range_is_read_as_it_is_and_one_past_the_end_is_an_error() {
+        let (mut random, reader) = (fastrand::Rng::with_seed(1), FileReader::default());
+        let (path, mut stored) = (tempfile::NamedTempFile::new().unwrap(), vec![0; (7 << 20) + 123]);
+        random.fill(&mut stored);
+        std::fs::write(&path, &stored).unwrap();
+        let read =
+            |range: &Range<usize>| reader.read(&File::open(&path).unwrap(), range.start as u64..range.end as u64);
+        let mut ranges = vec![0..stored.len(), 5..6, 77..stored.len()];
+        ranges.extend((0..12).map(|_| random.usize(..3 << 20)).map(|start| start..start + start * 4 / 3));
+        // Two at a time, so that a buffer that is in use and one that came back are both met.
+        for pair in ranges.windows(2) {
+            let both = Vec::from_iter(pair.iter().map(|range| read(range).unwrap()));
+            assert!(both.iter().zip(pair).all(|(bytes, range)| bytes[..] == stored[range.clone()]), "{pair:?}");
+        }
+        assert!(read(&(0..stored.len() + 1)).is_err() && read(&(stored.len() - 1..stored.len() + 1)).is_err());
+    }
+}

@@ -51,12 +51,15 @@ async fn read(
     let reader = CheckpointReader::open(storage, &order.url, &order.name).await?;
     let wanted = |partition, _| mine.binary_search(&partition).is_ok();
     for link in reader.links() {
+        // The first reads go before the indexes are made, whose pages would keep them waiting.
+        let mut batches = link.blocks(wanted);
+        let mut next = batches.try_next().await?;
         for ((partition, table), rows) in link.row_counts(wanted) {
             deliver(Progress::Expect(partition, table, rows)).await;
         }
-        let mut batches = link.blocks(wanted);
-        while let Some(blocks) = batches.try_next().await? {
+        while let Some(blocks) = next {
             deliver(Progress::Blocks(blocks)).await;
+            next = batches.try_next().await?;
         }
     }
     Ok(())

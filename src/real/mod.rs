@@ -30,11 +30,13 @@ use uuid::Uuid;
 
 use crate::line::{Host, Task};
 use crate::security::Credentials;
-use crate::{Error, Result};
+use crate::{Error, Result, TaskExecutor};
 
 struct RealWorld {
     actors: stacks::Actors,
     credentials: Arc<Credentials>,
+    /// One thread, since jobs that overlapped could take every core from the actors.
+    spare: TaskExecutor,
 }
 
 impl World for RealWorld {
@@ -56,7 +58,8 @@ impl World for RealWorld {
     }
 
     fn spare(&self, job: Box<dyn FnOnce() + Send>) {
-        runtime().spawn_blocking(job);
+        let queued = self.spare.submit(job);
+        detach(async { drop(queued.await) });
     }
 
     fn watch(&self, actor: &'static str) -> Option<Activity> {
@@ -148,8 +151,14 @@ impl Host for Threads {
             error
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
-        let (exit, world) =
-            (self.exit.clone(), RealWorld { actors: self.actors.clone(), credentials: self.credentials.clone() });
+        let (exit, world) = (
+            self.exit.clone(),
+            RealWorld {
+                actors: self.actors.clone(),
+                credentials: self.credentials.clone(),
+                spare: TaskExecutor::new(1),
+            },
+        );
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             let system = actix_rt::System::with_tokio_rt(|| runtime);
             // As a task, so that waking it is not mistaken for a reason to poll the sockets.

@@ -9,14 +9,16 @@ use crate::index::{Index, Slot};
 use crate::kernels::{AHEAD, upcoming};
 use crate::rows::Rows;
 
-/// Past this many, the list starts again.
-const KEPT_SLOTS: usize = 1 << 17;
+/// Past this many, a new list is begun, and the one before the last is forgotten.
+const KEPT_SLOTS: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct Lookups {
     slots: Vec<Slot>,
+    /// The list before, which may have the start of the pull that the present one has the end of.
+    earlier: Vec<Slot>,
     /// How many slots came before the present list.
-    forgotten: u64,
+    passed: u64,
 }
 
 /// Keys to look up, with whatever their asker needs next.
@@ -37,7 +39,8 @@ impl Lookups {
     /// Looks up each table's keys, and returns their slots in that order.
     pub fn find<T>(&mut self, arena: &Arena, wanted: &[Wanted<'_, T>]) -> &[Slot] {
         if self.slots.len() >= KEPT_SLOTS {
-            self.forgotten += self.slots.len() as u64;
+            self.passed += self.slots.len() as u64;
+            std::mem::swap(&mut self.slots, &mut self.earlier);
             self.slots.clear();
             self.slots.shrink_to(2 * KEPT_SLOTS);
         }
@@ -47,7 +50,7 @@ impl Lookups {
             // With many tables there are few keys for each, and its own fields are as far away as its rows.
             wanted.get(at + AHEAD / 2).inspect(|later| later.rows.prefetch());
             wanted.get(at + AHEAD / 4).inspect(|later| later.rows.index.prefetch());
-            rows.found.set(Found { first: self.forgotten + self.slots.len() as u64, len: keys.len() });
+            rows.found.set(Found { first: self.passed + self.slots.len() as u64, len: keys.len() });
             rows.index.locate(keys, &mut self.slots);
         }
         let (slots, mut at) = (&mut self.slots[first..], 0);
@@ -70,19 +73,26 @@ impl Lookups {
         self.find(arena, &[Wanted { rows, keys, tag: () }])
     }
 
-    /// Where the last lookup in `rows` is, if it was most likely of `keys`.
+    /// Where the last lookup in `rows` is, if it was most likely of `keys`: whether in the earlier list, and how far in.
     #[inline]
-    fn recall(&self, rows: &Rows, keys: &[u64]) -> Option<usize> {
+    fn recall(&self, rows: &Rows, keys: &[u64]) -> Option<(bool, usize)> {
         let Found { first, len } = rows.found.get();
-        let first = first.checked_sub(self.forgotten).filter(|_| len == keys.len())? as usize;
-        (self.slots.get(first)?.key == *keys.first()?).then_some(first)
+        let is_earlier = first < self.passed;
+        let start = self.passed - if is_earlier { self.earlier.len() as u64 } else { 0 };
+        let first = first.checked_sub(start).filter(|_| len == keys.len())? as usize;
+        (self.list(is_earlier).get(first)?.key == *keys.first()?).then_some((is_earlier, first))
+    }
+
+    #[inline]
+    fn list(&self, is_earlier: bool) -> &[Slot] {
+        if is_earlier { &self.earlier } else { &self.slots }
     }
 
     /// Whether a write of `keys` will seldom need the index, to store a row or to give one `stamp`.
     #[inline]
     pub fn knows(&self, rows: &Rows, keys: &[u64], stamp: u32) -> bool {
-        self.recall(rows, keys).is_some_and(|first| {
-            let slots = self.slots[first..][..keys.len()].iter();
+        self.recall(rows, keys).is_some_and(|(is_earlier, first)| {
+            let slots = self.list(is_earlier)[first..][..keys.len()].iter();
             8 * slots.filter(|slot| !slot.has_row() | (slot.stamp != stamp)).count() < keys.len()
         })
     }
@@ -91,10 +101,10 @@ impl Lookups {
     /// the right key, and a row.
     #[inline]
     pub(crate) fn hints(&mut self, arena: &Arena, rows: &Rows, keys: &[u64]) -> &mut [Slot] {
-        let first = self.recall(rows, keys).unwrap_or_else(|| {
+        let (is_earlier, first) = self.recall(rows, keys).unwrap_or_else(|| {
             self.find_in(arena, rows, keys);
-            self.slots.len() - keys.len()
+            (false, self.slots.len() - keys.len())
         });
-        &mut self.slots[first..]
+        if is_earlier { &mut self.earlier[first..] } else { &mut self.slots[first..] }
     }
 }

@@ -13,7 +13,7 @@ use crate::partition::Reader;
 /// A shard that has served workers rests from scanning after each stint, since the new copy shares their processors and
 /// links too. One that has not goes on.
 const STINT: Duration = Duration::from_millis(10);
-const REST: Duration = Duration::from_millis(9);
+const REST: Duration = Duration::from_millis(11);
 
 #[derive(Default)]
 pub struct Pace {

@@ -1,13 +1,17 @@
-//! The hash index of one table in one partition: linear probing, in pages of the arena.
+//! The hash index of one table in one partition: linear probing from the start of a bucket, in pages of the arena.
 //!
 //! Slots are in the order of their keys' hashes, give or take a cluster. So a hash is a position that a scan can go on
 //! from, however the index has grown or changed meanwhile, and on any copy.
+
+use std::hint::select_unpredictable;
 
 use paramesh_messages::{mix, scale_hash};
 
 use crate::arena::{Address, Arena, PAGE_BYTES};
 
 const PAGE_SLOTS: usize = PAGE_BYTES / size_of::<Slot>();
+/// A probe starts at the start of a cache line, which has this many, so that it seldom needs a second.
+const BUCKET_SLOTS: usize = 4;
 
 #[derive(Debug, Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -56,7 +60,12 @@ impl Index {
 
     #[inline(always)]
     fn home(&self, key: u64) -> usize {
-        scale_hash(self.hash(key), self.capacity())
+        self.home_of_hash(self.hash(key))
+    }
+
+    #[inline(always)]
+    fn home_of_hash(&self, hash: u64) -> usize {
+        scale_hash(hash, self.capacity()) / BUCKET_SLOTS * BUCKET_SLOTS
     }
 
     #[inline(always)]
@@ -96,31 +105,28 @@ impl Index {
         self.pages.chunks(16).take(8).for_each(|line| crate::kernels::prefetch(line.as_ptr().cast()));
     }
 
-    /// Starts loading the slots that a located key is most likely in.
+    /// The second half, if the key's bucket settles it: gives a located key its row, or `Address::NONE`, and its stamp.
+    /// It does not branch on what the bucket holds, which could not be predicted.
     #[inline(always)]
-    pub fn prefetch_slots(arena: &Arena, located: Slot) {
-        arena.prefetch(located.row, 1);
-        arena.prefetch_byte(located.row, 2 * size_of::<Slot>());
-    }
-
-    /// The second half: gives a located key its row, or `Address::NONE`, and its stamp.
-    #[inline(always)]
-    pub fn resolve(&self, arena: &Arena, located: &mut Slot) {
+    pub fn resolve_in_bucket(arena: &Arena, located: &mut Slot) -> bool {
         let Slot { key, row: home, .. } = *located;
         if home == Address::NONE {
-            return;
+            return true;
         }
-        for slot in arena.get::<Slot>(home, home.units_left_in_page()) {
-            if slot.key == key || slot.row == Address::NONE {
-                (located.row, located.stamp) = (slot.row, slot.stamp);
-                return;
-            }
-        }
-        self.resolve_past_page(arena, located);
+        let bucket = arena.get::<[u64; 2]>(home, BUCKET_SLOTS);
+        // An empty slot is all zeros, so it adds nothing even if the key is 0.
+        let found =
+            bucket.iter().fold(0, |found, &[stored, rest]| found | select_unpredictable(stored == key, rest, 0));
+        // A bucket fills from its start.
+        let is_settled = (found != 0) | (bucket[BUCKET_SLOTS - 1][1] == 0);
+        let [_, rest]: &mut [u64; 2] = bytemuck::cast_mut(located);
+        *rest = select_unpredictable(is_settled, found, *rest);
+        is_settled
     }
 
-    #[cold]
-    fn resolve_past_page(&self, arena: &Arena, located: &mut Slot) {
+    /// The second half, wherever the key is.
+    #[inline]
+    pub fn resolve(&self, arena: &Arena, located: &mut Slot) {
         *located = Slot { key: located.key, ..self.probe(arena, located.key).1 };
     }
 
@@ -230,8 +236,8 @@ impl Index {
         }
         let span = ((count.max(1) as u128) << 64) / self.len as u128;
         let next = u64::try_from(u128::from(from) + span).ok();
-        let first = scale_hash(from, self.capacity());
-        let homes = next.map_or(self.capacity() - 1, |next| scale_hash(next, self.capacity())) - first;
+        let first = self.home_of_hash(from);
+        let homes = next.map_or(self.capacity() - 1, |next| self.home_of_hash(next)) - first;
         let wanted = from..=next.map_or(u64::MAX, |next| next - 1);
         let (mut position, mut walked) = (first, 0);
         while walked < self.capacity() {

@@ -53,17 +53,8 @@ impl Lookups {
             rows.found.set(Found { first: self.passed + self.slots.len() as u64, len: keys.len() });
             rows.index.locate(keys, &mut self.slots);
         }
-        let (slots, mut at) = (&mut self.slots[first..], 0);
-        slots.iter().take(AHEAD).for_each(|&slot| Index::prefetch_slots(arena, slot));
-        for &Wanted { rows, keys, .. } in wanted {
-            for _ in keys {
-                for &later in upcoming(slots, at, AHEAD) {
-                    Index::prefetch_slots(arena, later);
-                }
-                rows.index.resolve(arena, &mut slots[at]);
-                at += 1;
-            }
-        }
+        let slots = &mut self.slots[first..];
+        resolve(arena, wanted, slots);
         slots.iter().take(AHEAD).for_each(|slot| arena.prefetch(slot.row, 1));
         slots
     }
@@ -106,5 +97,27 @@ impl Lookups {
             (false, self.slots.len() - keys.len())
         });
         if is_earlier { &mut self.earlier[first..] } else { &mut self.slots[first..] }
+    }
+}
+
+/// Gives each of the located `slots`, which are of `wanted`'s keys, its row.
+#[inline]
+fn resolve<T>(arena: &Arena, wanted: &[Wanted<'_, T>], slots: &mut [Slot]) {
+    let (mut displaced, mut count) = (vec![0u32; slots.len()], 0);
+    slots.iter().take(AHEAD).for_each(|slot| arena.prefetch(slot.row, 1));
+    for at in 0..slots.len() {
+        upcoming(slots, at, AHEAD).iter().for_each(|later| arena.prefetch(later.row, 1));
+        displaced[count] = at as u32;
+        count += usize::from(!Index::resolve_in_bucket(arena, &mut slots[at]));
+    }
+    // The few that are past their bucket get a pass of their own, so that their cache misses overlap too.
+    let (displaced, mut table, mut start) = (&displaced[..count], 0, 0);
+    displaced.iter().take(AHEAD / 2).for_each(|&at| arena.prefetch(slots[at as usize].row, 2));
+    for (place, &at) in displaced.iter().enumerate() {
+        upcoming(displaced, place, AHEAD / 2).iter().for_each(|&at| arena.prefetch(slots[at as usize].row, 2));
+        while start + wanted[table].keys.len() <= at as usize {
+            (start, table) = (start + wanted[table].keys.len(), table + 1);
+        }
+        wanted[table].rows.index.resolve(arena, &mut slots[at as usize]);
     }
 }

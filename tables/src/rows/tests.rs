@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use paramesh_messages::{Adagrad, Declaration, Init, Shape, TableId};
 
 use super::*;
-use crate::{Lookups, Vectors};
+use crate::{Lookups, Vectors, Wanted};
 
 pub fn declaration(dim: usize) -> Declaration {
     Declaration { init: Init::Uniform { low: -1.0, high: 1.0 }, ..Declaration::new("t", Shape::Table { dim }) }
@@ -104,6 +104,43 @@ fn rows_behave_as_a_map_through_growth_and_removal() {
     assert_eq!(rows.len(), model.len());
     rows.release(&mut arena);
     assert_eq!(arena.used_bytes(), 0);
+}
+
+#[test]
+fn one_lookup_finds_the_keys_of_many_tables_and_no_others() {
+    let (mut random, mut arena, mut lookups) = (fastrand::Rng::with_seed(4), Arena::default(), Lookups::default());
+    // Table `n` has the keys below its size, each with the value `n`. The sizes fill the indexes to every degree.
+    let sizes = Vec::from_iter((0..60).map(|number| number * number));
+    let mut tables = Vec::from_iter(sizes.iter().map(|_| rows(declaration(1))));
+    for (number, (rows, &size)) in tables.iter_mut().zip(&sizes).enumerate() {
+        (0..size).for_each(|key| rows.load(&mut arena, &[key], &[number as f32], 1, 0));
+    }
+    for _ in 0..50 {
+        let mut keys = |size| Vec::from_iter((0..random.usize(..3) * 60).map(|_| random.u64(..=2 * size)));
+        let keys = Vec::from_iter(sizes.iter().map(|&size| keys(size)));
+        let wanted = Vec::from_iter(tables.iter().zip(&keys).map(|(rows, keys)| Wanted { rows, keys, tag: () }));
+        let mut slots = lookups.find(&arena, &wanted).iter();
+        for (number, keys) in keys.iter().enumerate() {
+            for (&key, slot) in keys.iter().zip(&mut slots) {
+                let value = slot.has_row().then(|| arena.get::<f32>(slot.row, 1)[0]);
+                assert_eq!((slot.key, value), (key, (key < sizes[number]).then_some(number as f32)));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_lookup_is_remembered_for_a_while_after_its_list_is_full() {
+    let mut bench = Bench::new(Declaration { init: Init::Zeros, ..declaration(1) });
+    let (other, many) = (rows(declaration(1)), Vec::from_iter(0..100_000));
+    bench.push(&[1, 2], -1.0);
+    bench.find(&[1, 2]);
+    for (is_known, expected) in [(true, 2.0), (true, 3.0), (false, 4.0)] {
+        bench.lookups.find_in(&bench.arena, &other, &many);
+        assert_eq!(bench.lookups.knows(&bench.rows, &[1, 2], 0), is_known);
+        bench.push(&[1, 2], -1.0);
+        assert_eq!(contents(&bench.rows, &bench.arena, 64), [(1, expected), (2, expected)]);
+    }
 }
 
 #[test]

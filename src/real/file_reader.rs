@@ -1,5 +1,5 @@
-//! Reads ranges of a checkpoint's local files. Long ones pass the page cache by: they are read once, and filling it
-//! would cost more processor time than storing their rows does, and as much memory.
+//! Reads ranges of a checkpoint's local files. Long ones pass the page cache by: filling it would cost about as much
+//! processor time as storing their rows does, and as much memory.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -9,6 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
 use memmap2::MmapMut;
+#[cfg(target_os = "linux")]
+use rustix::fs::OFlags;
 
 /// A shorter read gains more from the kernel's reading ahead.
 const DIRECT_BYTES: u64 = 1 << 20;
@@ -26,6 +28,14 @@ struct Lent {
     home: FileReader,
 }
 
+/// Returns whether the file system agreed. One that does not, now or at a read, is read through the cache.
+fn set_direct(_file: &File, _is_direct: bool) -> bool {
+    #[cfg(target_os = "linux")]
+    return rustix::fs::fcntl_setfl(_file, if _is_direct { OFlags::DIRECT } else { OFlags::empty() }).is_ok();
+    #[cfg(not(target_os = "linux"))]
+    false
+}
+
 impl FileReader {
     pub fn read(&self, file: &File, range: Range<u64>) -> io::Result<Bytes> {
         let len = (range.end - range.start) as usize;
@@ -33,9 +43,7 @@ impl FileReader {
             let mut bytes = vec![0; len];
             return file.read_exact_at(&mut bytes, range.start).map(|()| bytes.into());
         }
-        // A file system that cannot do this is read through the cache.
-        #[cfg(target_os = "linux")]
-        let _ = rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::DIRECT);
+        let mut is_direct = set_direct(file, true);
         let skipped = (range.start % BLOCK_BYTES as u64) as usize;
         let span = (skipped + len).next_multiple_of(BLOCK_BYTES);
         let mut map = self.take(span + HUGE_PAGE_BYTES)?;
@@ -46,6 +54,10 @@ impl FileReader {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(count) => filled += count,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if is_direct && error.kind() == ErrorKind::InvalidInput => {
+                    set_direct(file, false);
+                    is_direct = false;
+                }
                 Err(error) => return Err(error),
             }
         }

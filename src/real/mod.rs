@@ -35,7 +35,7 @@ use crate::{Error, Result, TaskExecutor};
 struct RealWorld {
     actors: stacks::Actors,
     credentials: Arc<Credentials>,
-    /// One thread, since jobs that overlapped could take every core from the actors.
+    /// One job at a time for each actor thread, since jobs that overlapped could take every core from the actors.
     spare: TaskExecutor,
 }
 

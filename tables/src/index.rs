@@ -133,14 +133,15 @@ impl Index {
     /// Where the slot is that holds a located key, or else the empty one where it belongs, and that slot's row.
     #[inline(always)]
     pub fn place_of(&self, arena: &Arena, Slot { key, row: home, .. }: Slot) -> (Address, Address) {
-        let slots = arena.get::<Slot>(home, home.units_left_in_page());
-        match slots.iter().position(|slot| slot.key == key || !slot.has_row()) {
-            Some(distance) => (home.offset(distance * size_of::<Slot>()), slots[distance].row),
-            None => {
-                let (position, slot) = self.probe(arena, key);
-                (self.address(position), slot.row)
-            }
+        let bucket = arena.get::<Slot>(home, BUCKET_SLOTS);
+        // A bit for each slot that is another key's, since a branch on each could not be predicted.
+        let taken = bucket.iter().rfold(0u32, |bits, slot| bits << 1 | u32::from(slot.has_row() & (slot.key != key)));
+        let distance = taken.trailing_ones() as usize;
+        if let Some(slot) = bucket.get(distance) {
+            return (home.offset(distance * size_of::<Slot>()), slot.row);
         }
+        let (position, slot) = self.probe(arena, key);
+        (self.address(position), slot.row)
     }
 
     /// Overwrites the slot at `place`. Room for a new key must have been reserved.

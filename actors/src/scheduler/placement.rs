@@ -1,7 +1,6 @@
 //! Taking each partition, one safe step at a time, from where its copies are to where the planner wants them.
 //! Failover, repair and rebalancing are all this one loop.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -16,6 +15,8 @@ use crate::probe::{Branch, Bug, planted, reached};
 const MOVES_PER_SHARD: usize = 4;
 /// A broken link is tried again after this many heartbeat timeouts.
 const BAN_TIMEOUTS: u32 = 10;
+/// A link that is tried again is trusted once it has been in use for this many, in which a complaint would have come.
+const DOUBT_TIMEOUTS: u32 = 2;
 
 #[derive(Default)]
 pub struct Target {
@@ -26,6 +27,13 @@ pub struct Target {
     plan: Vec<Vec<ShardId>>,
     /// Until when a shard is kept apart from one that it complained of.
     pub bans: BTreeMap<(ShardId, ShardId), Duration>,
+    /// Until when a link that was banned, in both orders, is in doubt.
+    doubts: BTreeMap<(ShardId, ShardId), Duration>,
+}
+
+/// From a plan's primary to each of its backups.
+fn links(plan: &[ShardId]) -> impl Iterator<Item = (ShardId, ShardId)> {
+    plan.iter().skip(1).map(|&backup| (plan[0], backup))
 }
 
 fn shards(holders: impl Iterator<Item = Holder>) -> Vec<ShardId> {
@@ -119,6 +127,7 @@ impl Cluster {
             let current: Vec<_> = partitions.iter().map(|placement| shards(placement.holders())).collect();
             (self.target.plan, self.target.planner, self.target.born) = (planner.plan(&current), planner, born);
         }
+        self.update_doubts(&partitions);
         let mut busy = BTreeMap::<ShardId, usize>::new();
         let is_patient = |node: &&Node| self.state.draining.get(&node.member) == Some(&false);
         let patient = self.state.roster.alive(Role::Server).filter(is_patient).flat_map(|node| &node.shards);
@@ -163,6 +172,19 @@ impl Cluster {
         self.target.bans.retain(|_, until| now < *until);
     }
 
+    /// A doubt lasts while its link is banned, or is planned for a partition that does not use it yet.
+    fn update_doubts(&mut self, partitions: &[Placement]) {
+        let (now, until) = (self.now, self.now + DOUBT_TIMEOUTS * self.options.heartbeat_timeout);
+        let Target { planner, plan, doubts, .. } = &mut self.target;
+        doubts.extend(planner.bans.iter().map(|&link| (link, until)));
+        for (placement, plan) in partitions.iter().zip(&*plan) {
+            if !placement.copies.iter().map(|copy| &copy.shard).take(plan.len()).eq(plan) {
+                links(plan).for_each(|link| _ = doubts.entry(link).and_modify(|end| *end = until));
+            }
+        }
+        doubts.retain(|_, until| now < *until);
+    }
+
     /// Removes the copies that have failed. The last that might come back is never removed (KEPT).
     fn drop_failed(&self, placement: &mut Placement) {
         let (view, primary) = (&self.state.view, placement.primary());
@@ -196,25 +218,23 @@ impl Cluster {
 
     /// Once every planned copy is complete, drops the others and changes the primary.
     ///
-    /// A plan is short of copies while links are broken or shards are stuck. Then the `patient` shards, which are leaving
-    /// but need not stop, keep theirs.
+    /// The `patient` shards, which are leaving but need not stop, keep their copies while the plan has too few, or
+    /// relies on a link that is in doubt.
     fn hand_over(&self, placement: &mut Placement, plan: &[ShardId], patient: &BTreeSet<ShardId>) {
         placement.joining.take_if(|holder| !plan.contains(&holder.shard));
-        let (mut plan, held) = (Cow::Borrowed(plan), placement.copies.iter().map(|copy| copy.shard));
-        if (1..self.options.replicas as usize).contains(&plan.len())
-            && held.clone().any(|shard| patient.contains(&shard))
-        {
-            // In their present order, since another primary might not reach them.
-            let kept = held.clone().filter(|shard| patient.contains(shard) || plan.contains(shard));
-            plan = kept.chain(plan.iter().copied().filter(|&shard| held.clone().all(|other| other != shard))).collect();
-        }
-        if plan.is_empty() || held.eq(plan.iter().copied()) {
+        if plan.is_empty() {
             return;
         }
-        let complete = |&shard: &ShardId| {
-            placement.copies.iter().copied().find(|copy| copy.shard == shard && self.is_fresh(shard))
-        };
-        let Some(copies) = plan.iter().map(complete).collect::<Option<Vec<_>>>() else { return };
+        let is_sound = plan.len() >= self.options.replicas as usize
+            && links(plan).all(|link| !self.target.doubts.contains_key(&link));
+        let held = placement.copies.iter().map(|copy| copy.shard);
+        let wanted = plan.iter().copied().chain(held.clone().filter(|shard| !is_sound && patient.contains(shard)));
+        if held.eq(wanted.clone()) {
+            return;
+        }
+        let complete =
+            |shard: ShardId| placement.copies.iter().copied().find(|copy| copy.shard == shard && self.is_fresh(shard));
+        let Some(copies) = wanted.map(complete).collect::<Option<Vec<_>>>() else { return };
         if plan[0] != placement.primary() {
             // A new primary would make the checkpoint start again.
             if self.state.view.config.save.is_some() {

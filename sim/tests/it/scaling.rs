@@ -107,9 +107,12 @@ fn a_scale_in_keeps_its_copies_while_the_others_cannot_reach_each_other() {
         count(&table).await?;
         sim.until(|status| status.under_replicated == 0 && status.moving == 0).await?;
         sim.admin().scale_in(["server-1"]).await?;
-        sim.sleep(3 * SECOND).await;
-        let status = sim.admin().status().await?;
-        assert_eq!((status.state, status.under_replicated), (ClusterState::ScaleIn, 0), "{status:?}");
+        // Long enough for the link to be tried again, twice.
+        for _ in 0..30 {
+            sim.sleep(SECOND).await;
+            let status = sim.admin().status().await?;
+            assert_eq!((status.state, status.under_replicated), (ClusterState::ScaleIn, 0), "{status:?}");
+        }
 
         sim.heal();
         sim.exit_of("server-1").await?;

@@ -111,9 +111,33 @@ fn damage_checkpoint(directory: &Path, random: &mut Rng) {
         file["index_crc32"] = crc32fast::hash(index).into();
         fs::write(path, bytes).unwrap();
     }
+    seal(&path, &manifest);
+}
+
+fn seal(path: &Path, manifest: &Value) {
     let crc32 = crc32fast::hash(manifest.to_string().as_bytes());
     let sealed = format!(r#"{{"format":"paramesh-checkpoint","version":1,"crc32":{crc32},"checkpoint":{manifest}}}"#);
     fs::write(path, sealed).unwrap();
+}
+
+#[test]
+fn a_checkpoint_whose_step_could_overflow_is_refused() {
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/checkpoint-v1");
+    let full = fs::read_dir(stored).unwrap().map(|entry| entry.unwrap().path()).min().unwrap();
+    let folder = TempDir::new().unwrap();
+    let copy = folder.path().join(full.file_name().unwrap());
+    fs::create_dir(&copy).unwrap();
+    for file in fs::read_dir(full).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), copy.join(file.file_name())).unwrap();
+    }
+    let path = copy.join("manifest.json");
+    let mut manifest = serde_json::from_slice::<Value>(&fs::read(&path).unwrap()).unwrap()["checkpoint"].take();
+    for (step, is_refused) in [((1u64 << 62) - 1, false), (1 << 62, true), (u64::MAX, true)] {
+        manifest["step"] = step.into();
+        seal(&path, &manifest);
+        let error = StoredCheckpoint::open(copy.to_str().unwrap()).err().map(|error| error.to_string());
+        assert_eq!(error.as_ref().map(|error| error.contains("out of range")), is_refused.then_some(true), "{error:?}");
+    }
 }
 
 #[test]

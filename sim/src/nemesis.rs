@@ -85,6 +85,8 @@ pub struct Nemesis {
     dead: Vec<String>,
     /// The server that was last told to hand over and exit, with its process id.
     leaving: Option<(String, u32)>,
+    /// The processes that a scale-in has named, which may leave at any time.
+    named: BTreeSet<u32>,
     /// How often each process has been made to panic. An actor has only so many attempts.
     panics: BTreeMap<u32, u32>,
 }
@@ -107,6 +109,7 @@ impl Nemesis {
             destroyed: false,
             dead: Vec::new(),
             leaving: None,
+            named: BTreeSet::new(),
             panics: BTreeMap::new(),
         }
     }
@@ -297,8 +300,11 @@ impl Nemesis {
     fn resize(&mut self, kind: Fault, server: String) -> Option<()> {
         let (sim, admin) = (self.sim.clone(), self.sim.admin());
         let count = sim.running("server-").len();
+        let stays = |name: &String| sim.process(name).is_some_and(|process| !self.named.contains(&process.pid));
+        let has_heir = sim.running("server-").iter().any(|name| *name != server && stays(name));
         match kind {
             Fault::ScaleIn => {
+                self.named.insert(sim.process(&server)?.pid);
                 sim.count_fault("scale_in", &server);
                 tokio::task::spawn_local(async move { admin.scale_in([server]).await });
             }
@@ -306,7 +312,7 @@ impl Nemesis {
             Fault::Terminate
                 if !self.destroyed
                     && self.troubled.is_empty()
-                    && count > 1
+                    && has_heir
                     && sim.view().shards.iter().all(|shard| !shard.draining) =>
             {
                 self.troubled.extend(sim.running("server-"));

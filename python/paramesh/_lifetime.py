@@ -2,8 +2,11 @@
 
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Callable
+
+from paramesh._errors import Error
 
 
 def _uncaught() -> object:
@@ -33,4 +36,8 @@ class Ending:
 
     def _unasked(self) -> None:
         if os.getpid() == self._pid:
-            self._end(_uncaught() is not None and id(_uncaught()) != self._earlier)
+            try:
+                self._end(_uncaught() is not None and id(_uncaught()) != self._earlier)
+            except Error as error:
+                # Nobody is there to catch it.
+                warnings.warn(f"a handle that was left open did not end cleanly: {error}", RuntimeWarning, stacklevel=1)

@@ -58,6 +58,16 @@ def test_a_worker_that_exits_by_exception_is_lost(cluster, program, expected):
         assert standing(cluster, 1) in (("finished",) if expected == "finished" else ("dead", "evicted"))
 
 
+def test_an_evicted_worker_that_exits_says_so_without_a_traceback(cluster):
+    source = python("import paramesh\njob = paramesh.connect(node_id='late')\ninput('joined\\n')")
+    with cluster.connect(0), started(source, PARAMESH_SCHEDULER=cluster.address, PARAMESH_RANK="1") as process:
+        assert process.stdout.readline() == "joined\n"
+        cluster.admin.evict("late")
+        errors = process.communicate("\n")[1]
+        assert "did not end cleanly" in errors
+        assert "Traceback" not in errors
+
+
 @pytest.mark.parametrize(("ending", "code"), [("", 0), ("1 / 0", 1)])
 def test_a_local_cluster_ends_with_the_interpreter(ending, code):
     source = f"import paramesh\njob = paramesh.local(servers=2)\nprint(job.cluster.admin.wait()['state'])\n{ending}"

@@ -118,31 +118,34 @@ impl Cluster {
                 }
                 outcome => _ = reply.send(outcome),
             },
-            Errand::Done { origin, mut result, chain } => {
-                self.withdraw_order();
-                match (&mut result, chain) {
-                    (Ok(Some(info)), Some(chain)) => {
-                        tracing::info!("saved {} at step {}", info.url, info.step);
-                        (self.state.view.newest_checkpoint, self.state.chain) = (Some(info.url.clone()), Some(chain));
-                        self.checkpoints.error = None;
-                        self.tally.checkpoints_saved += 1;
-                        // The savers know their states.
-                        info.states.clear();
-                    }
-                    (Err(error), _) => {
-                        reached(Branch::CheckpointFailed);
-                        tracing::error!("a checkpoint failed: {error}");
-                        self.checkpoints.error = Some(error.to_string());
-                        self.tally.checkpoints_failed += 1;
-                    }
-                    _ => {}
-                }
-                if origin != Origin::Timer {
-                    self.checkpoints.last_at = self.now;
-                }
-                self.conclude(origin, result);
+            Errand::Saved { origin, result: Ok((mut info, chain)) } => {
+                tracing::info!("saved {} at step {}", info.url, info.step);
+                (self.state.view.newest_checkpoint, self.state.chain) = (Some(info.url.clone()), Some(chain));
+                self.checkpoints.error = None;
+                self.tally.checkpoints_saved += 1;
+                // The savers know their states.
+                info.states.clear();
+                self.end_operation(origin, Ok(Some(info)));
+            }
+            Errand::Saved { origin, result: Err(error) } => {
+                reached(Branch::CheckpointFailed);
+                tracing::error!("a checkpoint failed: {error}");
+                self.checkpoints.error = Some(error.to_string());
+                self.tally.checkpoints_failed += 1;
+                self.end_operation(origin, Err(error));
+            }
+            Errand::Restored { origin, result } => {
+                self.end_operation(origin, result.inspect_err(|error| tracing::error!("a restore failed: {error}")));
             }
         }
+    }
+
+    fn end_operation(&mut self, origin: Origin, result: Result<Option<CheckpointInfo>>) {
+        self.withdraw_order();
+        if origin != Origin::Timer {
+            self.checkpoints.last_at = self.now;
+        }
+        self.conclude(origin, result);
     }
 
     fn withdraw_order(&mut self) -> Option<Order> {
@@ -246,7 +249,7 @@ impl Cluster {
             Mode::Resume if self.state.restored.as_ref() == Some(&info) => return Ok(Some(true)),
             Mode::Restore if holds_rows => {
                 return Err(Error::Refused(
-                    "the cluster holds rows, which a restore would replace; force it if you mean that".into(),
+                    "the cluster holds rows, which only a forced restore replaces (`--force`)".into(),
                 ));
             }
             _ => {}

@@ -61,7 +61,8 @@ pub enum Errand {
     Found { link: u64, id: u64, found: Result<bool> },
     Write { url: String, name: String, base: Option<Epoch>, at_once: bool, reply: oneshot::Sender<Attempt<Written>> },
     Load { url: String, name: String, manifest: Box<Manifest>, mode: Mode, reply: oneshot::Sender<Attempt<bool>> },
-    Done { origin: Origin, result: Result<Option<CheckpointInfo>>, chain: Option<Chain> },
+    Saved { origin: Origin, result: Result<(CheckpointInfo, Chain)> },
+    Restored { origin: Origin, result: Result<Option<CheckpointInfo>> },
 }
 
 /// `Ok(None)` if the cluster changed meanwhile, and it is worth trying again.
@@ -88,13 +89,10 @@ impl Operator {
                 Errand::Found { link, id, found: found.map(|found| found.is_some()) }
             }
             Operation::Save { origin, url, states, chain, keep } => {
-                match self.within(&url, self.save(origin, &url, states, chain, keep)).await {
-                    Ok((info, chain)) => Errand::Done { origin, result: Ok(Some(info)), chain: Some(chain) },
-                    Err(error) => Errand::Done { origin, result: Err(error), chain: None },
-                }
+                Errand::Saved { origin, result: self.within(&url, self.save(origin, &url, states, chain, keep)).await }
             }
             Operation::Restore { origin, url, mode } => {
-                Errand::Done { origin, result: self.within(&url, self.restore(&url, mode)).await, chain: None }
+                Errand::Restored { origin, result: self.within(&url, self.restore(&url, mode)).await }
             }
         };
         self.scheduler.do_send(Envelope(errand));

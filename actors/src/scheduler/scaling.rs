@@ -99,7 +99,7 @@ impl Cluster {
         let left = self.staying().filter(|node| leaving.iter().all(|other| other.member != node.member));
         let (count, replicas) = (left.clone().count(), self.options.replicas as usize);
         if count < replicas {
-            return Err(Error::Refused(format!("that would leave {count} servers for {replicas} copies")));
+            return Err(Error::Refused(format!("each copy needs a server: {replicas} must stay, and {count} would")));
         }
         // Each shard gets an equal share.
         let (bytes, shards) = (

@@ -166,6 +166,10 @@ impl Cluster {
         }
         waiting
             .extend(self.announced().map(|to| format!("the scale-out has {} of {to} servers", self.staying().count())));
+        if self.staying().next().is_none() {
+            let leaving = roster.alive(Role::Server).map(Node::describe);
+            waiting.extend(leaving.map(|server| format!("{server} waits for another server to hand over to")));
+        }
 
         let workers: BTreeMap<_, _> = roster.alive(Role::Worker).map(|node| (node.rank, node)).collect();
         let worker = |rank| {

@@ -110,6 +110,10 @@ impl Part for ParameterShard {
         self.report(true);
     }
 
+    fn relaxed(&self) -> Option<Duration> {
+        (!self.has_to_tidy()).then_some(self.view.settings.heartbeat_timeout)
+    }
+
     fn tick(&mut self, elapsed: Duration, context: &mut Context<Self>) {
         // The scheduler may have died while it was announcing the view that they have.
         let mut asked = BTreeSet::new();
@@ -134,7 +138,7 @@ impl Part for ParameterShard {
         self.tidy();
         self.check_save(elapsed, context);
         self.flush();
-        self.report_if_due();
+        self.report_if_due(elapsed);
     }
 }
 

@@ -61,6 +61,21 @@ fn storage_that_fails_or_fills_at_any_write_leaves_the_last_checkpoint_and_train
 }
 
 #[test]
+fn a_refused_restore_is_no_failed_checkpoint() {
+    scenario(
+        |sim| sim,
+        async |sim| {
+            let (job, table) = counting(&sim).await?;
+            job.save(URL, "").await?;
+            assert_error(job.restore(URL).await, Error::Refused, &["holds rows"]);
+            let status = sim.admin().status().await?;
+            assert_eq!((status.checkpoints_failed, status.checkpoint_error), (0, None));
+            count(&table).await
+        },
+    );
+}
+
+#[test]
 fn a_full_disk_is_reported_with_the_file() {
     scenario(
         |sim| sim,

@@ -86,7 +86,7 @@ fn requests_that_overlap_or_would_leave_too_little_are_refused_with_the_reason()
             fill(&table).await?;
             sim.until(|status| status.tables.iter().any(|table| table.rows == 4064)).await?;
             sim.sleep(SECOND).await;
-            assert_error(admin.scale_in(["server-0", "server-1"]).await, Error::Refused, &["1 servers for 2 copies"]);
+            assert_error(admin.scale_in(["server-0", "server-1"]).await, Error::Refused, &["2 must stay, and 1 would"]);
             assert_error(admin.scale_in(["server-0"]).await, Error::Refused, &["memory limit is 150000"]);
             assert_error(admin.scale_in(["worker-0"]).await, Error::Refused, &["not a server"]);
             assert_error(admin.scale_in(["nobody"]).await, Error::Refused, &["\"nobody\"", "server-0"]);
@@ -151,6 +151,7 @@ fn a_terminated_server_hands_over_or_says_what_is_left() {
             sim.terminate("server-0");
             count_during(&table, sim.exit_of("server-0")).await?;
             sim.terminate("server-1");
+            sim.until(|status| status.waiting.iter().any(|line| line.contains("waits for another server"))).await?;
             assert_error(
                 sim.exit_of("server-1").await,
                 Error::Timeout,

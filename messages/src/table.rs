@@ -220,9 +220,14 @@ impl Declaration {
         }
     }
 
+    /// The words that hold a row's weights.
+    #[inline]
+    pub fn weight_words(&self) -> usize {
+        if self.dtype == Dtype::Bf16 { self.width().div_ceil(2) } else { self.width() }
+    }
+
     pub fn layout(&self) -> Layout {
-        let (width, dtype, ttl) = (self.width(), self.dtype, self.ttl);
-        let weight_words = if dtype == Dtype::Bf16 { width.div_ceil(2) } else { width };
+        let (width, weight_words, dtype, ttl) = (self.width(), self.weight_words(), self.dtype, self.ttl);
         let state_words = self.optimizer.state_len(width);
         let words = weight_words + state_words + if ttl.is_some() { 2 } else { 0 };
         Layout { width, weight_words, state_words, words, dtype, ttl }

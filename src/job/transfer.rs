@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::FutureExt;
-use paramesh_actors::client::{self, Plan, Segment, Work};
+use paramesh_actors::client::{self, Plan, Segment, Whereabouts, Work};
 use paramesh_messages::{Blob, Layout, Op, PartitionId, Query, Section, SectionWriter, TableDef, TableId, Verb, View};
 use paramesh_tables::{first_non_finite, widen};
 use tokio::sync::OwnedRwLockReadGuard;
@@ -200,13 +200,14 @@ fn pack(plan: &Plan, parts: &[Part<'_>], sum: bool, partitions: &[PartitionId]) 
     let mut writer =
         SectionWriter::new(partitions.iter().map(|&partition| request_bytes(plan, parts, partition)).sum());
     let mut ranges = Vec::with_capacity(partitions.len());
+    let inputs: Vec<_> = parts.iter().map(|part| Whereabouts::of(part.values, part.width)).collect();
     for &partition in partitions {
         let start = writer.written();
         for segment in plan.segments(partition) {
             let Part { table, values, width, argument, .. } = parts[segment.part];
             let out = writer.add(table.def.id, argument, segment.keys, width);
             if width > 0 {
-                segment.gather(values, width, sum, out);
+                segment.gather(values, width, sum, out, &inputs);
             }
         }
         ranges.push(start..writer.written());
@@ -290,6 +291,8 @@ impl Job {
 
         let (in_step, after) = self.enter_read(&parts.iter().map(|part| &*part.table.def).collect::<Vec<_>>()).await?;
         let unpacker = plan.clone();
+        let all = outputs.iter().zip(&layouts).map(|(output, layout)| Whereabouts::of(output, T::lens(layout).1));
+        let all: Vec<_> = all.collect();
         let (call, result) = client::Call::new(pieces.len(), outputs, move |outputs, partition, answer| {
             let _until_answered = &in_step;
             let mut rest: &[T] = answer.items();
@@ -297,7 +300,8 @@ impl Job {
                 let layout = &layouts[segment.part];
                 let (stride, width) = T::lens(layout);
                 let rows = rest.split_off(..segment.keys.len() * stride).ok_or_else(too_short)?;
-                segment.scatter(rows, stride, &mut outputs[segment.part], width, |row, out| T::copy(layout, row, out));
+                let output = &mut outputs[segment.part];
+                segment.scatter(rows, stride, output, width, &all, |row, out| T::copy(layout, row, out));
             }
             Ok(())
         });

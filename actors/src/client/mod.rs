@@ -18,7 +18,7 @@ use meter::Timing;
 use paramesh_messages::{
     Admission, Author, Error, Message, Op, PartitionId, Read, ReadId, Reply, Request, ShardId, View, Write, Written,
 };
-pub use plan::{Plan, Segment};
+pub use plan::{Plan, Segment, Whereabouts};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::peers::Peers;

@@ -16,6 +16,8 @@ pub struct Plan {
     keys: Vec<u64>,
     /// Where in its part each key first comes.
     firsts: Vec<u32>,
+    /// Each key's part.
+    parts: Vec<u32>,
     /// A later position of a key, and that key's place in its segment, in input order.
     repeats: Vec<(u32, u32)>,
     segments: Vec<Span>,
@@ -37,7 +39,21 @@ pub struct Segment<'a> {
     pub keys: &'a [u64],
     /// These go on past the segment, to the rows that are wanted next.
     firsts: &'a [u32],
+    parts: &'a [u32],
     repeats: &'a [(u32, u32)],
+}
+
+/// Where a part's rows are in the caller's memory. It serves only to ask for them early.
+#[derive(Clone, Copy)]
+pub struct Whereabouts {
+    address: usize,
+    row_bytes: usize,
+}
+
+impl Whereabouts {
+    pub fn of<T>(rows: &[T], width: usize) -> Whereabouts {
+        Whereabouts { address: rows.as_ptr().addr(), row_bytes: width * size_of::<T>() }
+    }
 }
 
 #[derive(Default)]
@@ -101,7 +117,8 @@ impl Plan {
             .iter()
             .scan(0, |end, (_, keys)| Some(*end + keys.len() as u32).inspect(|&next| *end = next))
             .collect();
-        let (keys, firsts) = (&mut self.keys[..], &mut self.firsts[..]);
+        self.parts = vec![0; self.keys.len()];
+        let (keys, firsts, owners) = (&mut self.keys[..], &mut self.firsts[..], &mut self.parts[..]);
         let (mut at, mut kept) = (0, 0);
         seen.clear();
         for (partition, start) in PartitionId::all(self.starts.len()).zip(&mut self.starts) {
@@ -129,7 +146,7 @@ impl Plan {
                     if seen[slot] > first {
                         self.repeats.push((position, seen[slot] - 1 - first));
                     } else {
-                        (keys[kept], firsts[kept]) = (key, position);
+                        (keys[kept], firsts[kept], owners[kept]) = (key, position, part as u32);
                         kept += 1;
                         seen[slot] = kept as u32;
                     }
@@ -155,6 +172,7 @@ impl Plan {
             part: span.part as usize,
             keys: &self.keys[wide(&span.keys)],
             firsts: &self.firsts[span.keys.start as usize..],
+            parts: &self.parts[span.keys.start as usize..],
             repeats: &self.repeats[wide(&span.repeats)],
         })
     }
@@ -168,17 +186,18 @@ fn row(len: usize, position: u32, width: usize) -> Range<usize> {
 
 impl Segment<'_> {
     #[inline(always)]
-    fn look_ahead<T>(&self, place: usize, rows: &[T], width: usize) {
+    fn look_ahead(&self, place: usize, all: &[Whereabouts]) {
         if let Some(&later) = self.firsts.get(place + AHEAD) {
-            prefetch_row(rows, later as usize, width);
+            let Whereabouts { address, row_bytes } = all[self.parts[place + AHEAD] as usize];
+            prefetch_row(std::ptr::without_provenance(address), later as usize, row_bytes);
         }
     }
 
     /// Copies the segment's rows of `input` to `out`. A repeated key's rows are added up in input order or, without
     /// `sum`, its last one stands.
-    pub fn gather(&self, input: &[f32], width: usize, sum: bool, out: &mut [f32]) {
+    pub fn gather(&self, input: &[f32], width: usize, sum: bool, out: &mut [f32], all: &[Whereabouts]) {
         for (place, (out, &first)) in out.chunks_exact_mut(width.max(1)).zip(self.firsts).enumerate() {
-            self.look_ahead(place, input, width);
+            self.look_ahead(place, all);
             match input[first as usize * width..].split_at_checked(width) {
                 Some((values, _)) => copy_row(out, values),
                 None => {
@@ -202,10 +221,18 @@ impl Segment<'_> {
     /// Has `copy` bring each of the segment's `rows`, which are `stride` apart, to every position of `out` that asked
     /// for it.
     #[inline]
-    pub fn scatter<T>(&self, rows: &[T], stride: usize, out: &mut [T], width: usize, copy: impl Fn(&[T], &mut [T])) {
+    pub fn scatter<T>(
+        &self,
+        rows: &[T],
+        stride: usize,
+        out: &mut [T],
+        width: usize,
+        all: &[Whereabouts],
+        copy: impl Fn(&[T], &mut [T]),
+    ) {
         let len = out.len();
         for (place, (values, &first)) in rows.chunks_exact(stride).zip(self.firsts).enumerate() {
-            self.look_ahead(place, out, width);
+            self.look_ahead(place, all);
             copy(values, &mut out[row(len, first, width)]);
         }
         for &(position, place) in self.repeats {
@@ -231,15 +258,16 @@ mod tests {
             let keys = [part(), part()];
             let inputs = keys.each_ref().map(|keys| Vec::from_iter(keys.iter().map(|_| random.f32() * 1e4)));
             let plan = Plan::new(&[(&table, &keys[0]), (&table, &keys[1])], partitions);
+            let all = inputs.each_ref().map(|input| Whereabouts::of(input, 1));
 
             let (mut sent, mut echoed) = (Vec::new(), keys.each_ref().map(|keys| vec![u64::MAX; keys.len()]));
             for partition in plan.partitions() {
                 for segment in plan.segments(partition) {
                     assert!(segment.keys.iter().all(|&key| table.partitioner(partitions)(key) == partition));
                     let mut sums = vec![0.0; segment.keys.len()];
-                    segment.gather(&inputs[segment.part], 1, true, &mut sums);
+                    segment.gather(&inputs[segment.part], 1, true, &mut sums, &all);
                     sent.extend(segment.keys.iter().map(|&key| (segment.part, key)).zip(sums));
-                    segment.scatter(segment.keys, 1, &mut echoed[segment.part], 1, |key, out| out[0] = key[0]);
+                    segment.scatter(segment.keys, 1, &mut echoed[segment.part], 1, &all, |key, out| out[0] = key[0]);
                 }
             }
             let mut expected = BTreeMap::new();

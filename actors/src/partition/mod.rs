@@ -168,7 +168,7 @@ impl Partition {
     fn write(&mut self, Write { author, sequence, settled, op }: Write, store: &mut Store) -> Outcome {
         let step = self.step();
         let verdict = match &op {
-            Op::Rows(verb, blob) => self.check(*verb, blob),
+            Op::Rows(verb, blob) => self.check(*verb, blob).map(drop),
             Op::Refuse(error) => Err((**error).clone()),
             _ => Ok(()),
         };

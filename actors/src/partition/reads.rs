@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use paramesh_messages::wire::MAX_PIECE_BYTES;
-use paramesh_messages::{Blob, Buffer, Error, Query, ReadId, Result, Section, SectionWriter, Step, TableId, sections};
+use paramesh_messages::{
+    Blob, Buffer, Declaration, Error, Query, ReadId, Result, Section, SectionWriter, Step, TableId, sections,
+};
 use paramesh_tables::{Rows, Wanted, widen};
 
 use super::{Partition, Store};
@@ -30,10 +32,9 @@ impl<'a> Pulled<'a> {
 
     pub fn add(&mut self, id: ReadId, partition: &'a Partition, blob: &'a Blob) -> Result<()> {
         let (before, mut end) = (self.wanted.len(), self.words);
-        partition.prefetch(blob);
         let added = sections(blob).try_for_each(|Section { table, keys, argument, .. }| {
-            let (rows, start) = (partition.rows(table)?, end);
-            end += keys.len() * rows.layout().weight_words;
+            let ((declared, rows), start) = (partition.table(table)?, end);
+            end += keys.len() * declared.weight_words();
             self.wanted.push(Wanted {
                 rows,
                 keys,
@@ -66,16 +67,16 @@ impl<'a> Pulled<'a> {
 impl Partition {
     #[inline]
     pub(super) fn rows(&self, table: TableId) -> Result<&Rows> {
-        match self.records.config.position(table) {
-            Some(position) => Ok(&self.tables[position]),
-            None => Err(Error::Refused("the table has been dropped".into())),
-        }
+        self.table(table).map(|(_, rows)| rows)
     }
 
-    /// Starts loading the tables that `blob` names, so that their cache misses overlap.
-    #[inline]
-    pub(super) fn prefetch(&self, blob: &Blob) {
-        sections(blob).filter_map(|section| self.rows(section.table).ok()).for_each(Rows::prefetch);
+    /// All partitions share the declaration, so it is in the cache when the rows' own fields are not.
+    #[inline(always)]
+    pub(super) fn table(&self, table: TableId) -> Result<(&Declaration, &Rows)> {
+        match self.records.config.position(table) {
+            Some(position) => Ok((&self.records.config.tables[position].declared, &self.tables[position])),
+            None => Err(Error::Refused("the table has been dropped".into())),
+        }
     }
 
     /// Whether writing the keys in `blob` might take more memory.

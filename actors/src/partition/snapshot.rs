@@ -28,7 +28,7 @@ pub struct Snapshot {
     /// Rows that had expired by this step are left out.
     pub now: Step,
     /// As they were, and not yet written.
-    counters: Vec<(TableId, Counter)>,
+    counters: Vec<(TableId, Box<Counter>)>,
     /// Those not yet scanned to their end, in order.
     tables: VecDeque<TableId>,
     /// How far the first of them is scanned.

@@ -1,68 +1,79 @@
 //! How a write reaches a partition's rows: at once, or when its step ends.
 
-use paramesh_messages::{Blob, Change, Error, Op, Rank, Reduce, Result, Section, Step, Verb, Write, sections};
+use paramesh_messages::{
+    Blob, Change, Declaration, Error, Op, Rank, Reduce, Result, Section, Step, Verb, Write, sections,
+};
 use paramesh_tables::{Lookups, Rows, Wanted, Writer};
 
 use super::round::Round;
 use super::{Partition, Store};
 
-fn is_held(verb: Verb, rows: &Rows) -> bool {
-    verb != Verb::Load && rows.def().declared.is_sync()
+fn is_held(verb: Verb, table: &Declaration) -> bool {
+    verb != Verb::Load && table.is_sync()
 }
 
 impl Partition {
-    pub(super) fn check(&self, verb: Verb, blob: &Blob) -> Result<()> {
-        let mut all = sections(blob);
+    /// Returns whether any of a sound write is held until its step ends.
+    pub(super) fn check(&self, verb: Verb, blob: &Blob) -> Result<bool> {
+        let (mut all, mut held) = (sections(blob), false);
         for section in &mut all {
-            let rows = self.rows(section.table)?;
+            let (declared, rows) = self.table(section.table)?;
+            held |= is_held(verb, declared);
             if let Verb::Whole(Change::Axpy(_, other)) = verb {
                 self.partner(rows, other)?;
             }
             let fits = match verb {
                 Verb::Remove | Verb::Whole(_) => section.width == 0,
                 Verb::Load if section.width == rows.layout().floats() => true,
-                _ => section.width == rows.layout().width,
+                _ => section.width == declared.width(),
             };
             if !fits {
-                let (name, expected, actual) = (&rows.def().declared.name, rows.layout().width, section.width);
+                let (name, expected, actual) = (&declared.name, declared.width(), section.width);
                 return Err(Error::Refused(format!("table {name:?} has rows of {expected} values, not {actual}")));
             }
         }
-        if all.is_exhausted() { Ok(()) } else { Err(Error::Refused("the write is malformed".into())) }
+        if all.is_exhausted() { Ok(held) } else { Err(Error::Refused("the write is malformed".into())) }
     }
 
     /// The size of `write`, if it is a push that nothing can refuse or hold up, as long as it is applied next.
     pub fn is_sure_of(&self, write: &Write) -> Option<usize> {
         let Op::Rows(Verb::Push, blob) = &write.op else { return None };
-        self.prefetch(blob);
-        let applies = |section: Section<'_>| self.rows(section.table).is_ok_and(|rows| !is_held(Verb::Push, rows));
         let sure = self.records.trained
             && self.snapshots.is_empty()
             && self.records.rounds.is_empty()
-            && sections(blob).all(applies)
             && self.records.clocks.expects(write.author, write.sequence)
-            && self.check(Verb::Push, blob).is_ok();
+            && self.check(Verb::Push, blob) == Ok(false);
         sure.then_some(blob.len())
+    }
+
+    /// Starts loading the tables that `blob` names, so that their cache misses overlap.
+    #[inline]
+    fn prefetch(&self, blob: &Blob) {
+        sections(blob).filter_map(|section| self.rows(section.table).ok()).for_each(Rows::prefetch);
     }
 
     /// Adds the keys that `write` will most likely change, where they have to be looked up.
     pub fn foresee<'a>(&'a self, write: &'a Write, lookups: &Lookups, wanted: &mut Vec<Wanted<'a, ()>>) {
         let stamp = self.records.history.generation;
-        let mut add = |blob, now: &dyn Fn(&Rows) -> bool| {
+        let mut add = |blob, verb: Option<Verb>| {
             for Section { table, keys, .. } in sections(blob) {
-                let rows = self.rows(table).ok().filter(|rows| now(rows) && !lookups.knows(rows, keys, stamp));
-                wanted.extend(rows.map(|rows| Wanted { rows, keys, tag: () }));
+                if let Ok((declared, rows)) = self.table(table)
+                    && verb.is_none_or(|verb| !is_held(verb, declared))
+                    && !lookups.knows(rows, keys, stamp)
+                {
+                    wanted.push(Wanted { rows, keys, tag: () });
+                }
             }
         };
         match &write.op {
             Op::Rows(verb, blob) => {
                 self.prefetch(blob);
-                add(blob, &|rows| !is_held(*verb, rows));
+                add(blob, Some(*verb));
             }
             // The pushes of several workers are merged first.
             Op::Tick { .. } if self.records.config.seats.len() == 1 => {
                 let held = self.records.rounds.values().take(1).flat_map(Round::held);
-                held.for_each(|held| add(&held.blob, &|_| true));
+                held.for_each(|held| add(&held.blob, None));
             }
             _ => {}
         }
@@ -82,7 +93,7 @@ impl Partition {
         while let Some(section) = all.next() {
             let position = self.records.config.position(section.table).expect("the write was checked");
             let rows = &mut self.tables[position];
-            if is_held(verb, rows) {
+            if is_held(verb, &self.records.config.tables[position].declared) {
                 let round = self.records.rounds.entry(clock).or_default();
                 round.hold(section.table, rank, verb, blob.slice(all.last_range()));
                 held = true;

@@ -23,10 +23,11 @@ const BURST: usize = 4;
 /// The items whose memory a loop should ask for when it is at item `at`.
 ///
 /// A request that misses the TLB holds up the instructions after it, so only those that are close together overlap.
-/// That is why they come in bursts.
+/// That is why they come in bursts. These count from the end of `items`, so that short loops over successive parts of
+/// one list keep to one beat.
 #[inline(always)]
 pub fn upcoming<T>(items: &[T], at: usize, distance: usize) -> &[T] {
-    if at.is_multiple_of(BURST) {
+    if (items.len() - at).is_multiple_of(BURST) {
         items.get(at + distance..).map_or(&[], |rest| &rest[..rest.len().min(BURST)])
     } else {
         &[]
@@ -137,12 +138,12 @@ pub fn prefetch(pointer: *const u8) {
     let _ = pointer;
 }
 
-/// Starts loading the first and the last item of a row, which seldom lies within one cache line.
+/// Starts loading the first and the last byte of a row, which seldom lies within one cache line.
 #[inline(always)]
-pub fn prefetch_row<T>(items: &[T], row: usize, width: usize) {
-    let first = items.as_ptr().wrapping_add(row * width);
-    prefetch(first.cast());
-    prefetch(first.wrapping_add(width).wrapping_sub(1).cast());
+pub fn prefetch_row(rows: *const u8, row: usize, row_bytes: usize) {
+    let first = rows.wrapping_add(row * row_bytes);
+    prefetch(first);
+    prefetch(first.wrapping_add(row_bytes).wrapping_sub(1));
 }
 
 /// Like `copy_from_slice`, but with no call for the short rows that most tables have.

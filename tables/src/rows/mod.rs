@@ -23,7 +23,7 @@ use crate::lookups::Found;
 /// turns keys into slots, and the second pass uses them.
 ///
 /// A row that has outlived its `ttl` is no row to any method that is told the step `now`, whether or not it has been swept.
-#[repr(C)] // What every lookup needs comes first, in few cache lines.
+#[repr(C, align(64))] // What every lookup needs comes first, in few cache lines.
 pub struct Rows {
     pub(crate) index: Index,
     pub(crate) found: Cell<Found>,
@@ -34,7 +34,7 @@ pub struct Rows {
     /// The cache lines of a row's weights, and of all of it.
     lines: (u8, u8),
     /// Only with a `min_count`.
-    pub counter: Option<Counter>,
+    pub counter: Option<Box<Counter>>,
     /// How many operations on the whole table it has had.
     pub rewrites: u64,
     initializer: Initializer,
@@ -83,7 +83,7 @@ impl Rows {
             updates: 0,
             layout,
             lines: (lines(layout.weight_words), lines(layout.words)),
-            counter: (def.declared.min_count > 1).then(Counter::default),
+            counter: (def.declared.min_count > 1).then(Box::default),
             rewrites: 0,
             initializer: Initializer::new(&def.declared),
             extents: Vec::new(),

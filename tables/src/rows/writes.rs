@@ -192,7 +192,7 @@ impl Rows {
                 if !layout.is_expired(row, now) {
                     *place = self.store(arena, slots[at], row.get(layout.words).map_or(0, |stamp| stamp.to_bits()));
                     arena.prefetch(*place, self.lines.1.into());
-                    kernels::prefetch_row(row, 0, words);
+                    kernels::prefetch_row(row.as_ptr().cast(), 0, size_of_val(row));
                 }
             }
             for (row, &place) in values.chunks_exact(words).zip(&places).filter(|(_, place)| **place != Address::NONE) {

@@ -134,18 +134,14 @@ impl Part for NodeAgent {
         self.dial();
     }
 
-    fn relaxed(&self) -> Option<Duration> {
-        self.welcomed.then_some(self.view.settings.heartbeat_timeout)
-    }
-
-    fn tick(&mut self, elapsed: Duration, _: &mut Context<Self>) {
-        let (now, timeout) = (self.base.now, self.timeout());
+    fn tick(&mut self, _: Duration, _: &mut Context<Self>) {
+        let (now, tick, timeout) = (self.base.now, self.base.limits.tick, self.timeout());
         if self.link.is_some() && now > self.heard_at.max(self.dialed_at.unwrap_or_default()) + timeout {
             self.lose_link(Closure::Broken("it does not answer".into()));
         }
         if self.link.is_none() {
             self.dial();
-        } else if now + elapsed / 2 >= self.beat_at + self.view.settings.heartbeat_interval() {
+        } else if now + tick / 2 >= self.beat_at + self.view.settings.heartbeat_interval() {
             self.beat(false);
         }
 

@@ -21,8 +21,6 @@ use crate::{Activity, Limits, World};
 
 /// An actor that has panicked this many times ends its node.
 pub const MAX_ATTEMPTS: u32 = 4;
-/// The longest period of a relaxed actor, in ticks.
-pub(crate) const MOST_TICKS: u32 = 3;
 const FIRST_BACK_OFF: Duration = Duration::from_millis(50);
 
 /// Makes any value an actix message.
@@ -47,12 +45,6 @@ pub trait Part: Actor<Context = Context<Self>> + Supervised {
     /// Takes from the actor that panicked what it was told only once.
     fn inherit(&mut self, _panicked: Self) {}
     fn begin(&mut self, _context: &mut Context<Self>) {}
-    /// The heartbeat timeout, if the actor has no more to do in a tick than to keep to that. It then ticks less often,
-    /// since an idle cluster does little else.
-    fn relaxed(&self) -> Option<Duration> {
-        None
-    }
-
     /// Checks deadlines. `elapsed` is how far the actor's clock has just moved.
     fn tick(&mut self, elapsed: Duration, context: &mut Context<Self>);
 }
@@ -89,11 +81,9 @@ impl<A: Part> Base<A> {
 }
 
 pub(crate) fn schedule_tick<A: Part>(actor: &mut A, context: &mut Context<A>) {
-    let tick = actor.base().limits.tick;
-    let period = actor.relaxed().map_or(tick, |timeout| (timeout / 20).clamp(tick, MOST_TICKS * tick));
-    context.run_later(period, move |actor, context| {
+    context.run_later(actor.base().limits.tick, |actor, context| {
         let (base, now) = (actor.base(), Instant::now());
-        let elapsed = (now - base.last_tick).min(2 * period);
+        let elapsed = (now - base.last_tick).min(2 * base.limits.tick);
         base.last_tick = now;
         base.now += elapsed;
         let _busy = base.activity.as_ref().map(|activity| activity.begin("tick", &()));

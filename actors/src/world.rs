@@ -36,7 +36,7 @@ pub trait World {
 /// Sizes and periods that the simulator shrinks, to reach the cases at their edges.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    /// How often each actor checks its deadlines, unless it is [relaxed](crate::Part::relaxed).
+    /// How often each actor checks its deadlines.
     pub tick: Duration,
     /// Calls and snapshots are cut into frames of about this size, which stay in the cache and can be pipelined.
     pub frame_bytes: usize,

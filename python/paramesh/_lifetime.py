@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 import weakref
 from collections.abc import Callable
 
@@ -40,4 +39,4 @@ class Ending:
                 self._end(_uncaught() is not None and id(_uncaught()) != self._earlier)
             except Error as error:
                 # Nobody is there to catch it.
-                warnings.warn(f"a handle that was left open did not end cleanly: {error}", RuntimeWarning, stacklevel=1)
+                print(f"paramesh: a handle that was left open did not end cleanly: {error}", file=sys.stderr)

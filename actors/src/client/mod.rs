@@ -120,10 +120,6 @@ impl Part for WorkerClient {
         &mut self.base
     }
 
-    fn relaxed(&self) -> Option<Duration> {
-        self.flights.is_empty().then_some(self.view.settings.heartbeat_timeout)
-    }
-
     fn tick(&mut self, elapsed: Duration, _: &mut Context<Self>) {
         let written = self.view.partitions.iter().zip(&self.lanes).filter(|(_, lane)| !lane.writes.is_empty());
         let read = self.flights.values().flat_map(Flight::open).map(|id| &self.view.partitions[id.index()]);

@@ -9,7 +9,7 @@ use super::{Node, NodeManager, Probed, Stage, Standing};
 use crate::{Closure, Link};
 
 /// A node whose link has closed has this many ticks to dial again, before a newcomer may take its place.
-const GRACE_TICKS: u32 = 2 * crate::supervision::MOST_TICKS;
+const GRACE_TICKS: u32 = 6;
 
 pub struct Applicant {
     pub registration: Registration,

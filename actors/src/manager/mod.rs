@@ -127,13 +127,6 @@ impl Part for NodeManager {
         }
     }
 
-    fn relaxed(&self) -> Option<Duration> {
-        let (now, timeout) = (self.base.now, self.base.setup.heartbeat_timeout);
-        let is_steady = |pulse: &Pulse| pulse.link.is_some() && now < pulse.heard_at + timeout / 2;
-        let is_admitted = |visitor: &Visitor| matches!(visitor.stage, Stage::Admitted(_));
-        (self.pulses.values().all(is_steady) && self.visitors.values().all(is_admitted)).then_some(timeout)
-    }
-
     fn tick(&mut self, _: Duration, _: &mut Context<Self>) {
         let (now, timeout) = (self.base.now, self.base.setup.heartbeat_timeout);
         let watched = self.pulses.iter().filter(|(_, pulse)| now > pulse.heard_at + timeout || pulse.link.is_none());

@@ -114,12 +114,6 @@ impl Part for Scheduler {
         }));
     }
 
-    fn relaxed(&self) -> Option<Duration> {
-        let has_timer = self.cluster.as_ref()?.state.schedule.as_ref().is_some_and(|schedule| schedule.every.is_some());
-        let is_busy = has_timer || self.listeners.len() >= NODES_PER_TICK || self.ended_at.is_some();
-        (!is_busy).then_some(self.base.setup.options.heartbeat_timeout)
-    }
-
     fn tick(&mut self, _: Duration, context: &mut Context<Self>) {
         if self.saving.as_mut().is_some_and(|saving| std::mem::take(&mut saving.failed)) {
             self.save(context);

@@ -33,10 +33,6 @@ pub struct Chores {
 pub struct Turn;
 
 impl ParameterShard {
-    pub(super) fn has_to_tidy(&self) -> bool {
-        self.chores.trimming || self.view.config.tables.iter().any(|def| def.declared.ttl.is_some())
-    }
-
     /// One tick's share of taking memory back.
     pub(super) fn tidy(&mut self) {
         // Giving pages back splits the huge ones around them, which would slow a move that is under way.

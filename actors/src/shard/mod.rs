@@ -110,10 +110,6 @@ impl Part for ParameterShard {
         self.report(true);
     }
 
-    fn relaxed(&self) -> Option<Duration> {
-        (!self.has_to_tidy()).then_some(self.view.settings.heartbeat_timeout)
-    }
-
     fn tick(&mut self, elapsed: Duration, context: &mut Context<Self>) {
         // The scheduler may have died while it was announcing the view that they have.
         let mut asked = BTreeSet::new();
@@ -138,7 +134,7 @@ impl Part for ParameterShard {
         self.tidy();
         self.check_save(elapsed, context);
         self.flush();
-        self.report_if_due(elapsed);
+        self.report_if_due();
     }
 }
 

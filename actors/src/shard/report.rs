@@ -56,8 +56,8 @@ impl ParameterShard {
         behind
     }
 
-    pub(super) fn report_if_due(&mut self, elapsed: Duration) {
-        if self.base.now + elapsed / 2 >= self.reported.at + self.view.settings.heartbeat_interval() {
+    pub(super) fn report_if_due(&mut self) {
+        if self.base.now + self.base.limits.tick / 2 >= self.reported.at + self.view.settings.heartbeat_interval() {
             self.report(false);
         }
     }

@@ -65,6 +65,11 @@ pub struct Base<A: Part> {
 }
 
 impl<A: Part> Base<A> {
+    /// What a wait that begins now counts from. `now` is up to a tick behind, and would end a short one at once.
+    pub(crate) fn next_tick(&self) -> Duration {
+        self.now + self.limits.tick
+    }
+
     pub(crate) fn restarted(&self) -> Base<A> {
         Base {
             setup: self.setup.clone(),

@@ -38,7 +38,8 @@ impl WorkerClient {
         if flight.open().any(|id| view.is_lost(&view.partitions[id.index()])) {
             return Some(view.loss());
         }
-        let (waited, patience) = (self.base.now - flight.started, PATIENCE * view.settings.heartbeat_timeout);
+        let (waited, patience) =
+            (self.base.now.saturating_sub(flight.started), PATIENCE * view.settings.heartbeat_timeout);
         if waited <= patience.min(flight.timeout) {
             return None;
         }

@@ -193,7 +193,7 @@ impl WorkerClient {
         if partitions.iter().any(|(id, _)| id.index() >= self.lanes.len()) {
             return call.fail(restored());
         }
-        let (number, unanswered, started) = (self.next_flight, partitions.len(), self.base.now);
+        let (number, unanswered, started) = (self.next_flight, partitions.len(), self.base.next_tick());
         self.next_flight += 1;
         let timeout = timeout.unwrap_or(self.view.settings.step_timeout);
         let mut flight = Flight {

@@ -46,7 +46,7 @@ fn done(result: Result<()>) -> Option<Result<Answer>> {
 }
 
 impl Cluster {
-    pub fn ask(&mut self, link: Link, id: u64, identity: &Identity, ask: Ask) {
+    pub fn ask(&mut self, link: Link, id: u64, identity: &Identity, ask: Ask, since: Duration) {
         let at_once = match &ask {
             Ask::Status => Some(Ok(Answer::Status(Box::new(self.status())))),
             _ if self.pending.iter().filter(|pending| pending.link == link).count() >= MAX_PENDING => {
@@ -68,7 +68,7 @@ impl Cluster {
             }
         }
         let from = node.map(|node| (identity.role, node.rank, node.member));
-        self.pending.push(Pending { link, id, from, ask, since: self.now, found: None });
+        self.pending.push(Pending { link, id, from, ask, since, found: None });
     }
 
     pub fn detach(&mut self, link: &Link) {
@@ -96,7 +96,7 @@ impl Cluster {
     }
 
     fn answer(&mut self, pending: &Pending, missing: &[Rank]) -> Option<Result<Answer>> {
-        let waited = self.now - pending.since;
+        let waited = self.now.saturating_sub(pending.since);
         let overdue = |timeout: Duration, whom: &dyn Fn() -> String| {
             (waited > timeout).then(|| Err(Error::Timeout(format!("waited {waited:.1?} for {}", whom()))))
         };

@@ -175,7 +175,7 @@ impl Scheduler {
             NewsItem::Stacks(link, stacks) => return self.on_stacks(&link, &stacks),
             NewsItem::Asked(link, id, ask) => {
                 let Some(listener) = self.listeners.get(&link.id()) else { return };
-                cluster.ask(link, id, &listener.identity, ask);
+                cluster.ask(link, id, &listener.identity, ask, self.base.next_tick());
             }
         }
         self.settle(context);

@@ -236,6 +236,27 @@ fn waiting_for_a_busy_worker_ends_with_its_name() {
 }
 
 #[test]
+fn a_timeout_shorter_than_a_tick_does_not_end_a_call_early() {
+    scenario(
+        |sim| sim.workers(2),
+        async |sim| {
+            let (job, _busy) = (sim.connect(0).await?, sim.connect(1).await?);
+            let (timeout, job) = (SECOND / 25, job.with_timeout(SECOND / 25));
+            let table = counters(&job, Consistency::Sync).await?;
+            job.step().await?;
+            for round in 0..20 {
+                sim.sleep(SECOND / 1000 * 3 * round).await;
+                let start = sim.now();
+                let outcome = if round % 2 == 0 { job.barrier().await } else { table.pull(&KEYS).await.map(drop) };
+                assert_error(outcome, Error::Timeout, &["waited"]);
+                assert!(sim.now() - start >= timeout, "round {round} ended after {:?}", sim.now() - start);
+            }
+            Ok(())
+        },
+    );
+}
+
+#[test]
 fn workers_leave_a_lease_loop_at_one_clock_and_step_together_after_it() {
     scenario(
         |sim| replicated(sim).workers(3),

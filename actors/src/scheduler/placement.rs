@@ -31,6 +31,9 @@ pub struct Target {
     doubts: BTreeMap<(ShardId, ShardId), Duration>,
 }
 
+/// The shards that say now that they cannot reach another, each with the epoch in which it said so.
+type Complaints = BTreeMap<(ShardId, ShardId), Epoch>;
+
 /// From a plan's primary to each of its backups.
 fn links(plan: &[ShardId]) -> impl Iterator<Item = (ShardId, ShardId)> {
     plan.iter().skip(1).map(|&backup| (plan[0], backup))
@@ -105,7 +108,8 @@ impl Cluster {
             let Some(partitions) = self.fresh_placement(self.options.partitions as usize) else { return };
             (self.state.view.born, self.state.view.partitions) = (self.epoch(), partitions);
         }
-        self.update_bans();
+        let complaints = self.complaints();
+        self.update_bans(&complaints);
         let filled: BTreeSet<_> = self
             .reports()
             .flat_map(|report| &report.filled)
@@ -114,7 +118,7 @@ impl Cluster {
         let (mut partitions, mut dropped) = (std::mem::take(&mut self.state.view.partitions), false);
         for (id, placement) in PartitionId::all(partitions.len()).zip(&mut partitions) {
             let holders = placement.holders().count();
-            self.drop_failed(placement);
+            self.drop_failed(placement, &complaints);
             dropped |= placement.holders().count() < holders;
             if let Some(holder) = placement.joining.take_if(|holder| filled.contains(&(id, holder.shard, holder.since)))
             {
@@ -151,14 +155,17 @@ impl Cluster {
         self.state.view.partitions = partitions;
     }
 
-    fn update_bans(&mut self) {
-        let (now, until) = (self.now, self.now + BAN_TIMEOUTS * self.options.heartbeat_timeout);
-        let complaints =
-            self.reports().flat_map(|report| report.unreachable.iter().map(|&other| (report.shard, other)));
+    fn complaints(&self) -> Complaints {
+        let all = self
+            .reports()
+            .flat_map(|report| report.unreachable.iter().map(|&other| ((report.shard, other), report.epoch)));
         // If either is silent to the scheduler too, it is the shard that has failed, and not the link.
-        for (one, other) in
-            Vec::from_iter(complaints.filter(|&(one, other)| self.is_fresh(one) && self.is_fresh(other)))
-        {
+        all.filter(|&((one, other), _)| self.is_fresh(one) && self.is_fresh(other)).collect()
+    }
+
+    fn update_bans(&mut self, complaints: &Complaints) {
+        let (now, until) = (self.now, self.now + BAN_TIMEOUTS * self.options.heartbeat_timeout);
+        for &(one, other) in complaints.keys() {
             if self.target.bans.insert((one, other), until).is_none() {
                 reached(Branch::LinkBanned);
                 let view = &self.state.view;
@@ -186,7 +193,7 @@ impl Cluster {
     }
 
     /// Removes the copies that have failed. The last that might come back is never removed (KEPT).
-    fn drop_failed(&self, placement: &mut Placement) {
+    fn drop_failed(&self, placement: &mut Placement, complaints: &Complaints) {
         let (view, primary) = (&self.state.view, placement.primary());
         let health = |holder: &Holder| view.health(holder.shard);
         if placement.holders().all(|holder| health(&holder) == Health::Up) && self.target.bans.is_empty() {
@@ -202,14 +209,16 @@ impl Cluster {
         } else if !view.is_lost(placement) {
             placement.copies.retain(|copy| health(copy) != Health::Gone);
         }
-        // Only a primary that complains loses a backup. One that is complained of may be the one that is stuck.
-        let cut_off = |holder: &Holder| self.target.bans.contains_key(&(primary, holder.shard));
         if placement.primary() != primary {
             reached(Branch::Failover);
             placement.term = self.epoch();
-        } else if self.is_fresh(primary) {
-            placement.copies.retain(|copy| !cut_off(copy));
+        } else {
+            // Only a primary that complains loses a backup. One that is complained of may be the one that is stuck, and
+            // one that has not complained since it was promoted may be dead.
+            let term = placement.term;
+            placement.copies.retain(|copy| complaints.get(&(primary, copy.shard)).is_none_or(|&epoch| epoch < term));
         }
+        let cut_off = |holder: &Holder| self.target.bans.contains_key(&(primary, holder.shard));
         let orphaned = placement.primary() != primary || view.health(primary) != Health::Up;
         if placement.joining.take_if(|holder| orphaned || health(holder) != Health::Up || cut_off(holder)).is_some() {
             reached(Branch::UnfinishedCopyDropped);

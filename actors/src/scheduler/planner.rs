@@ -129,8 +129,9 @@ impl Layout<'_> {
             let (mut queue, mut found) = (VecDeque::from([from]), None);
             while let Some(site) = queue.pop_front().filter(|_| found.is_none()) {
                 for &partition in self.held[site].iter().filter(|&&partition| self.sets[partition][0] == site) {
-                    for &next in self.sets[partition].iter().filter(|&&next| next != from) {
-                        if through[next].is_none() {
+                    let set = &self.sets[partition];
+                    for &next in set.iter().filter(|&&next| next != from) {
+                        if through[next].is_none() && self.fits(next, set.iter().filter(|&&other| other != next)) {
                             through[next] = Some(partition);
                             queue.push_back(next);
                             found = found.or((counts[next] + 1 < counts[from]).then_some(next));
@@ -236,6 +237,14 @@ mod tests {
         assert!(planner.plan(&vec![Vec::new(); 64]).iter().all(|set| set.len() == 2 && set.contains(&ShardId(200))));
         planner.sites.pop();
         let shared = [vec![ShardId(0), ShardId(100)]];
+        assert_eq!(planner.plan(&shared), shared);
+    }
+
+    #[test]
+    fn no_backup_is_made_the_primary_of_one_that_it_cannot_reach() {
+        let mut planner = planner(0..3, 1, 1, 3);
+        planner.bans = [(ShardId(100), ShardId(200)), (ShardId(200), ShardId(100))].into();
+        let shared = vec![vec![ShardId(0), ShardId(100), ShardId(200)]; 6];
         assert_eq!(planner.plan(&shared), shared);
     }
 }

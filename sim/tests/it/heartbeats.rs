@@ -110,6 +110,30 @@ fn copies_that_cannot_reach_each_other_are_separated() {
 }
 
 #[test]
+fn a_dead_server_that_is_promoted_keeps_the_backup_that_it_once_complained_of() {
+    scenario(
+        |sim| sim.servers(4).replicas(3).partitions(64),
+        async |sim| {
+            let (_job, table) = counting(&sim).await?;
+            let copies = |key| sim.copies_of("counters", key);
+            let [heir, last, _] = <[String; 3]>::try_from(copies(0)).unwrap();
+            sim.cut_one_way(&heir, &last);
+            let _push = table.start_push(&[0], &[-1.0]).await?;
+            while copies(0).contains(&last) {
+                sim.sleep(SECOND / 1000).await;
+            }
+            sim.heal();
+            let key = KEYS.into_iter().find(|&key| copies(key)[1..] == [&*heir, &last]).unwrap();
+            sim.isolate(&heir);
+            sim.crash(&heir);
+            sim.crash(&copies(key)[0]);
+            assert_eq!(table.pull(&[key]).await?, [1.0], "KEPT");
+            Ok(())
+        },
+    );
+}
+
+#[test]
 fn a_worker_that_cannot_reach_a_primary_gets_an_error_that_names_the_link() {
     scenario(replicated, async |sim| {
         let (_job, table) = counting(&sim).await?;

@@ -16,6 +16,9 @@ use pyo3::prelude::*;
 
 #[pymodule]
 mod _native {
+    use numpy::{PyArray1, PyArrayMethods};
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use super::checkpoint::{export, load};
     #[pymodule_export]
@@ -31,6 +34,15 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The numpy crate runs Python code at its first use, and panics if that raises, as it does on Ctrl-C. So no call may
+    /// be the first.
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.py().import("numpy")?;
+        PyArray1::from_vec(module.py(), vec![0u64]).try_readonly()?;
+        Ok(())
+    }
 }
 
 #[pyfunction]

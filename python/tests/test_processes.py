@@ -122,6 +122,25 @@ def test_ctrl_c_ends_a_wait_and_leaves_the_job_usable(wait):
     assert output(python(source)) == "interrupted [0.]\n"
 
 
+def test_the_first_native_call_with_an_array_runs_no_python_code_for_ctrl_c_to_land_in():
+    source = """
+        import paramesh, sys
+        inside, entered = [], []
+        def watch(frame, event, function):
+            if event == "call" and inside:
+                entered.append(frame.f_code.co_filename)
+            elif type(getattr(function, "__self__", None)).__module__ == "paramesh._native":
+                inside.append(function) if event == "c_call" else inside.pop()
+        with paramesh.local() as job:
+            table = job.table("t", dim=1)
+            sys.setprofile(watch)
+            table.push([1], table.pull([1]))
+            sys.setprofile(None)
+        print(entered)
+    """
+    assert output(python(source)) == "[]\n"
+
+
 def test_ctrl_c_ends_the_command(cluster):
     with started([*PARAMESH, "server", "--scheduler", cluster.address]) as process:
         process.stdout.readline()

@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use futures_util::FutureExt;
 use paramesh_actors::client::{self, Plan, Segment, Whereabouts, Work};
 use paramesh_messages::{Blob, Layout, Op, PartitionId, Query, Section, SectionWriter, TableDef, TableId, Verb, View};
-use paramesh_tables::{first_non_finite, widen};
+use paramesh_tables::{first_non_finite, unrolled, widen};
 use tokio::sync::OwnedRwLockReadGuard;
 
 use super::session::Budget;
 use super::{Job, Table, Tensor};
-use crate::{Consistency, Error, Pending, Result};
+use crate::{Consistency, Dtype, Error, Pending, Result};
 
 /// What to pull from one table, in [`Job::pull`].
 #[derive(Debug, Clone, Copy)]
@@ -127,7 +127,7 @@ impl<'a> Part<'a> {
 pub trait Item: bytemuck::Pod + Send {
     /// How many a key has in the answer, and how many in the result.
     fn lens(layout: &Layout) -> (usize, usize);
-    fn copy(layout: &Layout, answer: &[Self], result: &mut [Self]);
+    fn scatter(layout: &Layout, segment: &Segment<'_>, answer: &[Self], result: &mut [Self], all: &[Whereabouts]);
 }
 
 impl Item for f32 {
@@ -136,8 +136,26 @@ impl Item for f32 {
     }
 
     #[inline(always)]
-    fn copy(layout: &Layout, answer: &[f32], result: &mut [f32]) {
-        widen(layout.dtype, answer, result);
+    fn scatter(layout: &Layout, segment: &Segment<'_>, answer: &[f32], result: &mut [f32], all: &[Whereabouts]) {
+        let Layout { width, weight_words, dtype, .. } = *layout;
+        if dtype != Dtype::F32 {
+            return segment.scatter(answer, weight_words, result, width, all, |row, out| widen(dtype, row, out));
+        }
+        unrolled(
+            width,
+            #[inline(always)]
+            |width| {
+                segment.scatter(
+                    answer,
+                    width,
+                    result,
+                    width,
+                    all,
+                    #[inline(always)]
+                    |row, out| widen(Dtype::F32, row, out),
+                )
+            },
+        );
     }
 }
 
@@ -146,8 +164,8 @@ impl Item for u8 {
         (1, 1)
     }
 
-    fn copy(_: &Layout, answer: &[u8], result: &mut [u8]) {
-        result.copy_from_slice(answer);
+    fn scatter(_: &Layout, segment: &Segment<'_>, answer: &[u8], result: &mut [u8], all: &[Whereabouts]) {
+        segment.scatter(answer, 1, result, 1, all, |found, out| out.copy_from_slice(found));
     }
 }
 
@@ -298,10 +316,9 @@ impl Job {
             let mut rest: &[T] = answer.items();
             for segment in unpacker.segments(partition) {
                 let layout = &layouts[segment.part];
-                let (stride, width) = T::lens(layout);
-                let rows = rest.split_off(..segment.keys.len() * stride).ok_or_else(too_short)?;
+                let rows = rest.split_off(..segment.keys.len() * T::lens(layout).0).ok_or_else(too_short)?;
                 let output = &mut outputs[segment.part];
-                segment.scatter(rows, stride, output, width, &all, |row, out| T::copy(layout, row, out));
+                T::scatter(layout, &segment, rows, output, &all);
             }
             Ok(())
         });

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::kernels::{self, HUGE_PAGE_BYTES, REGION_BYTES, REGION_UNITS, Region, Unit};
+use crate::index::Slot;
+use crate::kernels::{self, AHEAD, HUGE_PAGE_BYTES, REGION_BYTES, REGION_UNITS, Region, Unit, upcoming};
 
 pub const PAGE_BYTES: usize = 4096;
 /// What an address counts in. With 32 bits it makes a shard's limit 64 GiB.
@@ -48,6 +49,7 @@ pub(crate) fn lines(bytes: usize, stride: usize) -> usize {
 #[derive(Default)]
 pub struct Arena {
     regions: Vec<Region>,
+    origins: Origins,
     /// Bytes that have been given out, counting through all regions.
     top: usize,
     /// How far the system has been asked for pages.
@@ -57,6 +59,15 @@ pub struct Arena {
     /// Returned runs whose memory has also gone back to the system.
     trimmed: BTreeMap<usize, Vec<Address>>,
     used_bytes: usize,
+}
+
+/// For each region that an address can name, where in memory address 0 would be. With it, a prefetch needs no check.
+struct Origins([usize; (1 << u32::BITS) / REGION_UNITS]);
+
+impl Default for Origins {
+    fn default() -> Self {
+        Origins([0; _])
+    }
 }
 
 impl Arena {
@@ -98,7 +109,9 @@ impl Arena {
 
     fn map(&mut self, bytes: usize) {
         while self.regions.len() * REGION_BYTES < bytes {
-            self.regions.push(Region::new(self.regions.is_empty()));
+            let (number, region) = (self.regions.len(), Region::new(self.regions.is_empty()));
+            self.origins.0[number] = region.units().as_ptr().addr().wrapping_sub(number * REGION_BYTES);
+            self.regions.push(region);
         }
     }
 
@@ -151,26 +164,32 @@ impl Arena {
         &mut bytemuck::cast_slice_mut(&mut self.regions[region].units_mut()[offset..])[..len]
     }
 
+    /// Starts loading the cache line that holds the byte `bytes` after `address`.
+    #[inline(always)]
+    fn prefetch_byte(&self, address: Address, bytes: usize) {
+        let origin = self.origins.0[address.split().0];
+        kernels::prefetch(std::ptr::without_provenance(origin.wrapping_add(address.0 as usize * UNIT_BYTES + bytes)));
+    }
+
     /// Starts loading the cache lines from `address` on.
     #[inline(always)]
     pub(crate) fn prefetch(&self, address: Address, lines: usize) {
-        let (region, offset) = address.split();
-        if let Some(region) = self.regions.get(region) {
-            let first = region.units()[offset..].as_ptr().cast::<u8>();
-            kernels::prefetch(first);
-            if lines > 1 {
-                kernels::prefetch(first.wrapping_add(LINE_BYTES));
-                (2..lines).for_each(|line| kernels::prefetch(first.wrapping_add(line * LINE_BYTES)));
-            }
+        (0..lines).for_each(|line| self.prefetch_byte(address, line * LINE_BYTES));
+    }
+
+    /// For a loop that is at slot `at`: starts loading the first cache lines of the rows that it will come to.
+    #[inline(always)]
+    pub(crate) fn read_ahead(&self, slots: &[Slot], at: usize, lines: usize) {
+        let Some(later) = upcoming(slots, at, AHEAD) else { return };
+        later.iter().for_each(|slot| self.prefetch_byte(slot.row, 0));
+        for line in 1..lines {
+            later.iter().for_each(|slot| self.prefetch_byte(slot.row, line * LINE_BYTES));
         }
     }
 
-    /// Starts loading the cache line that holds the byte `bytes` after `address`.
+    /// The same, for the one line that holds the byte `bytes` into each row.
     #[inline(always)]
-    pub(crate) fn prefetch_byte(&self, address: Address, bytes: usize) {
-        let (region, offset) = address.split();
-        if let Some(region) = self.regions.get(region) {
-            kernels::prefetch(region.units()[offset..].as_ptr().cast::<u8>().wrapping_add(bytes));
-        }
+    pub(crate) fn read_ahead_at(&self, slots: &[Slot], at: usize, bytes: usize) {
+        upcoming(slots, at, AHEAD).into_iter().flatten().for_each(|slot| self.prefetch_byte(slot.row, bytes));
     }
 }

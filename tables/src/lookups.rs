@@ -106,7 +106,7 @@ fn resolve<T>(arena: &Arena, wanted: &[Wanted<'_, T>], slots: &mut [Slot]) {
     let (mut displaced, mut count) = (vec![0u32; slots.len()], 0);
     slots.iter().take(AHEAD).for_each(|slot| arena.prefetch(slot.row, 1));
     for at in 0..slots.len() {
-        upcoming(slots, at, AHEAD).iter().for_each(|later| arena.prefetch(later.row, 1));
+        arena.read_ahead(slots, at, 1);
         displaced[count] = at as u32;
         count += usize::from(!Index::resolve_in_bucket(arena, &mut slots[at]));
     }
@@ -114,7 +114,10 @@ fn resolve<T>(arena: &Arena, wanted: &[Wanted<'_, T>], slots: &mut [Slot]) {
     let (displaced, mut table, mut start) = (&displaced[..count], 0, 0);
     displaced.iter().take(AHEAD / 2).for_each(|&at| arena.prefetch(slots[at as usize].row, 2));
     for (place, &at) in displaced.iter().enumerate() {
-        upcoming(displaced, place, AHEAD / 2).iter().for_each(|&at| arena.prefetch(slots[at as usize].row, 2));
+        upcoming(displaced, place, AHEAD / 2)
+            .into_iter()
+            .flatten()
+            .for_each(|&at| arena.prefetch(slots[at as usize].row, 2));
         while start + wanted[table].keys.len() <= at as usize {
             (start, table) = (start + wanted[table].keys.len(), table + 1);
         }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use paramesh_messages::{Declaration, PartitionId};
-use paramesh_tables::{copy_row, prefetch_row};
+use paramesh_tables::{copy_row, prefetch_row, unrolled};
 
 /// How many rows ahead a copy asks for memory.
 const AHEAD: usize = 12;
@@ -196,17 +196,23 @@ impl Segment<'_> {
     /// Copies the segment's rows of `input` to `out`. A repeated key's rows are added up in input order or, without
     /// `sum`, its last one stands.
     pub fn gather(&self, input: &[f32], width: usize, sum: bool, out: &mut [f32], all: &[Whereabouts]) {
-        for (place, (out, &first)) in out.chunks_exact_mut(width.max(1)).zip(self.firsts).enumerate() {
-            self.look_ahead(place, all);
-            match input[first as usize * width..].split_at_checked(width) {
-                Some((values, _)) => copy_row(out, values),
-                None => {
-                    let values = &input[first as usize * width..];
-                    out[..values.len()].copy_from_slice(values);
-                    out[values.len()..].fill(0.0);
+        unrolled(
+            width,
+            #[inline(always)]
+            |width| {
+                for (place, (out, &first)) in out.chunks_exact_mut(width.max(1)).zip(self.firsts).enumerate() {
+                    self.look_ahead(place, all);
+                    match input[first as usize * width..].split_at_checked(width) {
+                        Some((values, _)) => copy_row(out, values),
+                        None => {
+                            let values = &input[first as usize * width..];
+                            out[..values.len()].copy_from_slice(values);
+                            out[values.len()..].fill(0.0);
+                        }
+                    }
                 }
-            }
-        }
+            },
+        );
         for &(position, place) in self.repeats {
             let (values, out) =
                 (&input[row(input.len(), position, width)], &mut out[place as usize * width..][..width]);
@@ -220,7 +226,7 @@ impl Segment<'_> {
 
     /// Has `copy` bring each of the segment's `rows`, which are `stride` apart, to every position of `out` that asked
     /// for it.
-    #[inline]
+    #[inline(always)]
     pub fn scatter<T>(
         &self,
         rows: &[T],
@@ -233,7 +239,10 @@ impl Segment<'_> {
         let len = out.len();
         for (place, (values, &first)) in rows.chunks_exact(stride).zip(self.firsts).enumerate() {
             self.look_ahead(place, all);
-            copy(values, &mut out[row(len, first, width)]);
+            match out[first as usize * width..].split_at_mut_checked(width) {
+                Some((out, _)) => copy(values, out),
+                None => copy(values, &mut out[first as usize * width..]),
+            }
         }
         for &(position, place) in self.repeats {
             copy(&rows[place as usize * stride..][..stride], &mut out[row(len, position, width)]);

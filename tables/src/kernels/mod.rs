@@ -26,11 +26,21 @@ const BURST: usize = 4;
 /// That is why they come in bursts. These count from the end of `items`, so that short loops over successive parts of
 /// one list keep to one beat.
 #[inline(always)]
-pub fn upcoming<T>(items: &[T], at: usize, distance: usize) -> &[T] {
-    if (items.len() - at).is_multiple_of(BURST) {
-        items.get(at + distance..).map_or(&[], |rest| &rest[..rest.len().min(BURST)])
-    } else {
-        &[]
+pub fn upcoming<T>(items: &[T], at: usize, distance: usize) -> Option<&[T; BURST]> {
+    if (items.len() - at).is_multiple_of(BURST) { items.get(at + distance..)?.first_chunk() } else { None }
+}
+
+/// Calls `work`, which has to be inlined, with `width`: as a constant, if rows are often that short.
+///
+/// Most of the instructions for such a row are otherwise about its width, and they fill the processor's window, which
+/// then holds too few rows to overlap their waits for memory.
+#[inline(always)]
+pub fn unrolled<T>(width: usize, work: impl FnOnce(usize) -> T) -> T {
+    match width {
+        8 => work(8),
+        16 => work(16),
+        32 => work(32),
+        _ => work(width),
     }
 }
 

@@ -1,6 +1,7 @@
 //! A mapping of memory, seen as an array whose length the compiler knows.
 
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use memmap2::{MmapMut, UncheckedAdvice};
@@ -17,7 +18,7 @@ pub const REGION_UNITS: usize = REGION_BYTES / size_of::<Unit>();
 
 pub struct Region {
     /// The first huge-page boundary in `map`.
-    units: *mut [Unit; REGION_UNITS],
+    units: NonNull<[Unit; REGION_UNITS]>,
     /// It only keeps the memory mapped, and is never read or written through.
     map: Arc<MmapMut>,
 }
@@ -32,24 +33,24 @@ impl Region {
         #[cfg(target_os = "linux")]
         let _ = map.advise_range(memmap2::Advice::HugePage, small, map.len() - small);
         let _ = small;
-        Region { units: map[start..start + REGION_BYTES].as_mut_ptr().cast(), map: Arc::new(map) }
+        Region { units: NonNull::from(&mut map[start..start + REGION_BYTES]).cast(), map: Arc::new(map) }
     }
 
     #[inline(always)]
     pub fn units(&self) -> &[Unit; REGION_UNITS] {
         // SAFETY: `units` is aligned, and has `REGION_BYTES` of a mapping that lives as long as `self` and that nothing
         // else refers to. Any bytes are valid units.
-        unsafe { &*self.units }
+        unsafe { self.units.as_ref() }
     }
 
     #[inline(always)]
     pub fn units_mut(&mut self) -> &mut [Unit; REGION_UNITS] {
         // SAFETY: as in `units`, and `self` is borrowed exclusively.
-        unsafe { &mut *self.units }
+        unsafe { self.units.as_mut() }
     }
 
     fn start(&self) -> usize {
-        self.units.addr() - self.map.as_ptr().addr()
+        self.units.addr().get() - self.map.as_ptr().addr()
     }
 
     /// A job for any thread, which has the system provide the pages of `bytes`. It changes none of their contents.

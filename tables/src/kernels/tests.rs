@@ -41,7 +41,7 @@ fn train(vectors: Vectors, optimizer: Optimizer, weights: &[f32], steps: &[Vec<f
 fn every_vector_width_gives_the_scalar_bits() {
     let mut random = fastrand::Rng::with_seed(4);
     for (optimizer, dtype) in optimizers().into_iter().flat_map(|optimizer| DTYPES.map(|dtype| (optimizer, dtype))) {
-        for dim in [1, 3, 4, 7, 8, 16, 21, 64, 127] {
+        for dim in [1, 3, 4, 7, 8, 16, 21, 32, 64, 127] {
             let mut row = || Vec::from_iter((0..dim).map(|_| (random.f32() - 0.5) * 10f32.powi(random.i32(-42..4))));
             let (weights, steps) = (row(), Vec::from_iter((0..20).map(|_| row())));
             let bits = |vectors| train_as(dtype, vectors, optimizer, &weights, &steps);
@@ -80,13 +80,14 @@ fn two_updates_give_the_textbook_values() {
 fn an_update_that_would_not_be_finite_leaves_the_whole_row_alone() {
     for (optimizer, dtype) in optimizers().into_iter().flat_map(|optimizer| DTYPES.map(|dtype| (optimizer, dtype))) {
         let train = |vectors, optimizer, weights, steps: &[_]| train_as(dtype, vectors, optimizer, weights, steps);
-        for (vectors, column) in
-            Vectors::available().into_iter().flat_map(|vectors| [0, 17, 20].map(|column| (vectors, column)))
+        let places = [(21, 0), (21, 17), (21, 20), (8, 3), (16, 15), (32, 0), (40, 39)];
+        for (vectors, (dim, column)) in
+            Vectors::available().into_iter().flat_map(|vectors| places.map(|place| (vectors, place)))
         {
-            let mut poisoned = vec![1.0; 21];
+            let (weights, mut poisoned) = (&[0.5; 40][..dim], vec![1.0; dim]);
             poisoned[column] = f32::INFINITY;
-            let (before, _) = train(vectors, optimizer, &[0.5; 21], &[vec![1.0; 21]]);
-            assert_eq!(train(vectors, optimizer, &[0.5; 21], &[vec![1.0; 21], poisoned]), (before, 1), "{optimizer:?}");
+            let (before, _) = train(vectors, optimizer, weights, &[vec![1.0; dim]]);
+            assert_eq!(train(vectors, optimizer, weights, &[vec![1.0; dim], poisoned]), (before, 1), "{optimizer:?}");
         }
     }
 }

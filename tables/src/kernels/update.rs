@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use paramesh_messages::{Declaration, Dtype, Layout};
 
 use super::rules::{self, Rule};
-use super::{AHEAD, INFINITE, Kernel, Vectors, bf16, magnitude, upcoming};
+use super::{INFINITE, Kernel, Vectors, bf16, magnitude, unrolled};
 use crate::arena::{Address, Arena};
 use crate::index::Slot;
 
@@ -64,51 +64,67 @@ impl<R: Rule> Kernel for (Pass<'_>, R) {
 
     #[inline(always)]
     fn run<const LANES: usize>(self) -> u64 {
-        let (Pass { arena, update, scratch, .. }, mut rule) = self;
-        let Layout { width, weight_words, dtype, .. } = *update.layout;
-        let state_words = R::STATES * width + R::SHARED;
-        let (widened, scratch) = scratch.split_at_mut(width);
-        // The row as it was. Writing in place and rarely undoing is cheaper than checking first.
-        let (old_weights, old_state) = scratch.split_at_mut(width);
-        let (mut undo, _) = planes::<R>(old_weights, old_state);
-        let mut skipped = 0;
-        for (at, (slot, gradient)) in update.slots.iter().zip(update.gradients.chunks_exact(width)).enumerate() {
-            for later in upcoming(update.slots, at, AHEAD) {
-                arena.prefetch(later.row, update.lines);
-            }
-            if slot.row == Address::NONE {
-                continue;
-            }
-            let (stored, state) = arena.get_mut(slot.row, weight_words + state_words).split_at_mut(weight_words);
-            let weights = if dtype == Dtype::F32 {
-                &mut stored[..width]
-            } else {
-                bf16::widen(stored, widened);
-                &mut *widened
-            };
-            let (mut row, shared) = planes::<R>(weights, state);
-            let new_shared = if R::SHARED == 1 { rule.begin_row(row[0], gradient, shared[0]) } else { 0.0 };
-            let mut finite = new_shared.is_finite() & sweep::<R, LANES>(&rule, &mut row, gradient, &mut undo, 0);
-            if width % LANES != 0 {
-                if LANES > 4 {
-                    finite &= sweep::<R, 4>(&rule, &mut row, gradient, &mut undo, width - width % LANES);
-                }
-                finite &= sweep::<R, 1>(&rule, &mut row, gradient, &mut undo, width - width % 4);
-            }
-            if !finite {
-                row.iter_mut().zip(&undo).for_each(|(plane, old)| plane.copy_from_slice(old));
-                skipped += 1;
-                continue;
-            }
-            if R::SHARED == 1 {
-                shared[0] = new_shared;
-            }
-            if dtype != Dtype::F32 {
-                bf16::store_stochastic(widened, slot.key, update.count, stored);
-            }
+        /// Up to this width, the scratch memory is a local array, which the compiler can turn into registers.
+        const SHORT: usize = 32;
+        let (Pass { arena, update, scratch, .. }, rule) = self;
+        let layout = *update.layout;
+        if LANES == 1 || layout.dtype != Dtype::F32 || layout.width > SHORT {
+            return rows::<R, LANES>(rule, arena, update, scratch);
         }
-        skipped
+        unrolled(
+            layout.width,
+            #[inline(always)]
+            |width| {
+                let layout = &Layout { width, weight_words: width, dtype: Dtype::F32, ..layout };
+                rows::<R, LANES>(rule, arena, Update { layout, ..update }, &mut [0.0; 4 * SHORT])
+            },
+        )
     }
+}
+
+#[inline(always)]
+fn rows<R: Rule, const LANES: usize>(mut rule: R, arena: &mut Arena, update: Update<'_>, scratch: &mut [f32]) -> u64 {
+    let Layout { width, weight_words, dtype, .. } = *update.layout;
+    let state_words = R::STATES * width + R::SHARED;
+    let (widened, scratch) = scratch.split_at_mut(width);
+    // The row as it was. Writing in place and rarely undoing is cheaper than checking first.
+    let (old_weights, old_state) = scratch.split_at_mut(width);
+    let (mut undo, _) = planes::<R>(old_weights, old_state);
+    let mut skipped = 0;
+    for (at, (slot, gradient)) in update.slots.iter().zip(update.gradients.chunks_exact(width)).enumerate() {
+        arena.read_ahead(update.slots, at, update.lines);
+        if slot.row == Address::NONE {
+            continue;
+        }
+        let (stored, state) = arena.get_mut(slot.row, weight_words + state_words).split_at_mut(weight_words);
+        let weights = if dtype == Dtype::F32 {
+            &mut stored[..width]
+        } else {
+            bf16::widen(stored, widened);
+            &mut *widened
+        };
+        let (mut row, shared) = planes::<R>(weights, state);
+        let new_shared = if R::SHARED == 1 { rule.begin_row(row[0], gradient, shared[0]) } else { 0.0 };
+        let mut finite = new_shared.is_finite() & sweep::<R, LANES>(&rule, &mut row, gradient, &mut undo, 0);
+        if width % LANES != 0 {
+            if LANES > 4 {
+                finite &= sweep::<R, 4>(&rule, &mut row, gradient, &mut undo, width - width % LANES);
+            }
+            finite &= sweep::<R, 1>(&rule, &mut row, gradient, &mut undo, width - width % 4);
+        }
+        if !finite {
+            row.iter_mut().zip(&undo).for_each(|(plane, old)| plane.copy_from_slice(old));
+            skipped += 1;
+            continue;
+        }
+        if R::SHARED == 1 {
+            shared[0] = new_shared;
+        }
+        if dtype != Dtype::F32 {
+            bf16::store_stochastic(widened, slot.key, update.count, stored);
+        }
+    }
+    skipped
 }
 
 /// Updates a row from `column` on, for as long as `N` weights are left. Returns whether all results are finite.

@@ -4,7 +4,6 @@ use paramesh_messages::Step;
 
 use super::Rows;
 use crate::arena::Arena;
-use crate::kernels::{AHEAD, upcoming};
 
 /// Rows looked at for each new one. Expired rows then make up about an eighth of a table, however fast keys come.
 const PACE: usize = 4;
@@ -55,9 +54,7 @@ impl Rows {
         let (slots, next) = self.scan(arena, self.sweep.position, count);
         let mut oldest = self.sweep.oldest_passed.min(now);
         for (at, slot) in slots.iter().enumerate() {
-            for later in upcoming(&slots, at, AHEAD) {
-                arena.prefetch_byte(later.row, 4 * layout.words - 1);
-            }
+            arena.read_ahead_at(&slots, at, 4 * layout.words - 1);
             let row = arena.get(slot.row, layout.words);
             if layout.is_expired(row, now) {
                 self.remove(arena, slot.key, now);

@@ -16,7 +16,7 @@ use crate::arena::{self, Address, Arena, PAGE_BYTES, UNIT_BYTES};
 use crate::counter::Counter;
 use crate::index::{Index, Slot};
 use crate::init::Initializer;
-use crate::kernels::{self, AHEAD, bf16, upcoming};
+use crate::kernels::{self, AHEAD, bf16, unrolled};
 use crate::lookups::Found;
 
 /// Reading and writing take two passes, so that the memory of many rows is on its way at once: [`crate::Lookups`]
@@ -134,34 +134,40 @@ impl Rows {
         self.index.hash(key)
     }
 
-    #[inline(always)]
-    fn live<'a>(&self, arena: &'a Arena, slot: Slot, now: Step) -> Option<&'a [f32]> {
-        let words = slot.has_row().then(|| arena.get(slot.row, self.layout.words))?;
-        (!self.layout.is_expired(words, now)).then_some(words)
-    }
-
     /// Whether a slot that was just found has a row.
+    #[inline]
     pub fn contains(&self, arena: &Arena, slot: Slot, now: Step) -> bool {
-        self.live(arena, slot, now).is_some()
+        slot.has_row() && !self.layout.is_expired(arena.get(slot.row, self.layout.words), now)
     }
 
     /// Fills `out` with weights as they are stored, from slots that were just found; those after them are wanted next.
     /// A missing row reads as its first value, or as zeros.
     pub fn read(&self, arena: &Arena, slots: &[Slot], now: Step, zeros: bool, out: &mut [f32]) {
-        let (Layout { weight_words, words, ttl, .. }, lines) = (self.layout, self.lines.0.into());
-        for (at, (&slot, out)) in slots.iter().zip(out.chunks_exact_mut(weight_words)).enumerate() {
-            for later in upcoming(slots, at, AHEAD) {
-                arena.prefetch(later.row, lines);
-                if ttl.is_some() {
-                    arena.prefetch_byte(later.row, 4 * words - 1);
+        let (layout, lines) = (self.layout, self.lines.0.into());
+        unrolled(
+            layout.weight_words,
+            #[inline(always)]
+            |weight_words| {
+                for (at, (slot, out)) in slots.iter().zip(out.chunks_exact_mut(weight_words)).enumerate() {
+                    arena.read_ahead(slots, at, lines);
+                    let is_live = slot.has_row()
+                        && (layout.ttl.is_none() || {
+                            arena.read_ahead_at(slots, at, 4 * layout.words - 1);
+                            self.contains(arena, *slot, now)
+                        });
+                    if is_live {
+                        kernels::copy_row(out, arena.get(slot.row, weight_words));
+                    } else {
+                        self.read_missing(slot.key, zeros, out);
+                    }
                 }
-            }
-            match self.live(arena, slot, now) {
-                Some(row) => kernels::copy_row(out, &row[..weight_words]),
-                None if zeros => out.fill(0.0),
-                None => self.initializer.store(slot.key, out),
-            }
-        }
+            },
+        );
+    }
+
+    #[inline(never)]
+    fn read_missing(&self, key: u64, zeros: bool, out: &mut [f32]) {
+        if zeros { out.fill(0.0) } else { self.initializer.store(key, out) }
     }
 
     /// About `count` slots from position `from` on, and the position to go on from, if there are more.
@@ -185,7 +191,7 @@ impl Rows {
         let (lines, words) = (self.lines.1.into(), self.layout.words);
         slots.iter().take(AHEAD).for_each(|slot| arena.prefetch(slot.row, lines));
         slots.iter().enumerate().map(move |(at, slot)| {
-            upcoming(slots, at, AHEAD).iter().for_each(|later| arena.prefetch(later.row, lines));
+            arena.read_ahead(slots, at, lines);
             arena.get(slot.row, words)
         })
     }

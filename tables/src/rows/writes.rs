@@ -5,7 +5,7 @@ use paramesh_messages::{Dtype, Layout, Optimizer, Step};
 use super::{Rows, stride};
 use crate::arena::{Address, Arena, PAGE_BYTES};
 use crate::index::Slot;
-use crate::kernels::{self, AHEAD, Update, Vectors, bf16, upcoming};
+use crate::kernels::{self, AHEAD, Update, Vectors, bf16};
 use crate::lookups::{Found, Lookups};
 
 /// What a write needs besides its rows.
@@ -44,9 +44,7 @@ impl Rows {
             if !renews || !slots[at].has_row() {
                 continue;
             }
-            for later in upcoming(slots, at, AHEAD) {
-                arena.prefetch(later.row, self.lines.1.into());
-            }
+            arena.read_ahead(slots, at, self.lines.1.into());
             let words = arena.get_mut(slots[at].row, layout.words);
             if !layout.is_expired(words, now) {
                 layout.set_written(words, step.max(layout.written(words)));
@@ -140,9 +138,7 @@ impl Rows {
         let (arena, slots) = self.claim(writer, keys, Claim::Assign);
         let Layout { width, weight_words, dtype, .. } = self.layout;
         for (at, values) in values.chunks_exact(floats).enumerate() {
-            for later in upcoming(slots, at, AHEAD) {
-                arena.prefetch(later.row, self.lines.0.into());
-            }
+            arena.read_ahead(slots, at, self.lines.0.into());
             let (weights, state) =
                 arena.get_mut(slots[at].row, weight_words + floats - width).split_at_mut(weight_words);
             match dtype {
@@ -188,7 +184,7 @@ impl Rows {
         for (batch, values) in values.chunks(AHEAD * words).enumerate() {
             let mut places = [Address::NONE; AHEAD];
             for ((at, row), place) in (batch * AHEAD..).zip(values.chunks_exact(words)).zip(&mut places) {
-                upcoming(&slots, at, AHEAD).iter().for_each(|later| arena.prefetch(later.row, 1));
+                arena.read_ahead(&slots, at, 1);
                 if !layout.is_expired(row, now) {
                     *place = self.store(arena, slots[at], row.get(layout.words).map_or(0, |stamp| stamp.to_bits()));
                     arena.prefetch(*place, self.lines.1.into());

@@ -107,7 +107,7 @@ class TableModule(nn.Module):
         return lookup.weight(torch.is_grad_enabled() and not self._is_frozen, self.training)
 
     def _output(self, lookup: Lookup) -> Tensor:
-        return functional.embedding(lookup.places, self._weight(lookup))
+        return functional.embedding(lookup.places, self._weight(lookup), sparse=lookup.is_sparse)
 
     def _first_rows(self, count: int | None) -> Tensor:
         count = self._pretrained_rows if count is None else count
@@ -225,6 +225,7 @@ class EmbeddingBag(TableModule):
             self._weight(lookup),
             None if offsets is None else as_ids(offsets),
             mode=self.mode,
+            sparse=lookup.is_sparse and self.mode != "max",
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
             padding_idx=lookup.padding_place,

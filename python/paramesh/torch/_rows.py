@@ -126,6 +126,14 @@ class Lookup:
         self._flight: Flight | None = None
         self._part = 0
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether backward should leave adding up each id's gradients to this class.
+
+        On a processor that is several times as fast. Elsewhere the order of the sum, and so its bits, would vary.
+        """
+        return self.ids.is_cpu
+
     def parts(self) -> list[PullPart]:
         """What to pull. The padding id is asked for again, since it reads as zeros unless it has a stored row."""
         table, keys = self.rows.table, self.ids.cpu().numpy()
@@ -157,6 +165,8 @@ class Lookup:
     def _hand_over(self, weight: torch.Tensor) -> None:
         ids, gradient, weight.grad = self.ids, weight.grad, None
         assert gradient is not None
+        if gradient.is_sparse:
+            gradient = torch.zeros_like(weight).index_add_(0, gradient._indices()[0], gradient._values())
         if self.padding_place is not None:
             kept = ids != ids[self.padding_place]
             ids, gradient = ids[kept], gradient[kept]

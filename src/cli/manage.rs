@@ -191,5 +191,10 @@ pub fn export(args: ExportArgs, json: bool) -> Result<()> {
         }
     })?;
     bar.finish_and_clear();
-    show(stored.info(), "exported", json)
+    let (Checkpoint { url, step, .. }, file) = (stored.info(), args.file.display());
+    let bytes = args.file.metadata()?.len();
+    if json {
+        return print(json!({ "url": url, "step": step, "file": file.to_string(), "bytes": bytes }));
+    }
+    print(format!("exported {url} (step {step}) to {file} ({})", ByteSize(bytes)))
 }

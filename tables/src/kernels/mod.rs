@@ -16,6 +16,8 @@ use std::sync::LazyLock;
 pub use region::{HUGE_PAGE_BYTES, REGION_BYTES, REGION_UNITS, Region, Unit};
 pub use update::{Update, update};
 
+use crate::arena::PAGE_BYTES;
+
 /// How many rows ahead a loop asks for memory.
 pub const AHEAD: usize = 32;
 const BURST: usize = 4;
@@ -148,12 +150,16 @@ pub fn prefetch(pointer: *const u8) {
     let _ = pointer;
 }
 
-/// Starts loading the first and the last byte of a row, which seldom lies within one cache line.
+/// Starts loading the first and the last byte of a row, which seldom lies within one cache line, and one in each page
+/// between, where the processor's own reading ahead stops.
 #[inline(always)]
 pub fn prefetch_row(rows: *const u8, row: usize, row_bytes: usize) {
     let first = rows.wrapping_add(row * row_bytes);
     prefetch(first);
     prefetch(first.wrapping_add(row_bytes).wrapping_sub(1));
+    for page in 1..row_bytes / PAGE_BYTES {
+        prefetch(first.wrapping_add(page * PAGE_BYTES));
+    }
 }
 
 /// Like `copy_from_slice`, but with no call for the short rows that most tables have.

@@ -16,7 +16,7 @@ use crate::real::{StateDir, Threads, absolute_url, accept, bind, open_storage, r
 use crate::security::Credentials;
 use crate::{Call, DEFAULT_JOB, Error, OnWorkerLoss, Result, Security, setters};
 
-/// Each actor checks its deadlines every 50 ms, so a shorter timeout would evict healthy nodes.
+/// Each actor checks its deadlines every 64 ms, so a shorter timeout would evict healthy nodes.
 const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(250);
 /// Long enough for anything, and short enough to compute with.
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);

@@ -86,7 +86,7 @@ impl<A: Part> Base<A> {
 }
 
 pub(crate) fn schedule_tick<A: Part>(actor: &mut A, context: &mut Context<A>) {
-    context.run_later(actor.base().limits.tick, |actor, context| {
+    context.run_later(actor.base().world.until_tick(), |actor, context| {
         let (base, now) = (actor.base(), Instant::now());
         let elapsed = (now - base.last_tick).min(2 * base.limits.tick);
         base.last_tick = now;

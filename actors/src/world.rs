@@ -19,6 +19,11 @@ pub trait World {
     fn dial(&self, address: &str, inbox: Inbox) -> Link;
     fn storage(&self, url: &str) -> Result<Rc<dyn Storage>>;
 
+    /// How long an actor that has just had a tick waits for the next. It is no longer than [`Limits::tick`].
+    fn until_tick(&self) -> Duration {
+        self.limits().tick
+    }
+
     /// Runs a job that only saves time later, on another thread or not at all.
     fn spare(&self, _job: Box<dyn FnOnce() + Send>) {}
 
@@ -53,7 +58,7 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Limits {
-            tick: Duration::from_millis(50),
+            tick: Duration::from_millis(64),
             frame_bytes: 256 << 10,
             budget_bytes: 16 << 20,
             window_bytes: 128 << 10,

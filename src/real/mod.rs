@@ -16,6 +16,7 @@ mod watch;
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 pub use address::{advertised, bind, resolve, resolve_any};
 #[cfg(feature = "etcd")]
@@ -37,6 +38,8 @@ struct RealWorld {
     credentials: Arc<Credentials>,
     /// One job at a time for each actor thread, since jobs that overlapped could take every core from the actors.
     spare: TaskExecutor,
+    /// Just before the thread's runtime was made.
+    began: Instant,
 }
 
 impl World for RealWorld {
@@ -55,6 +58,13 @@ impl World for RealWorld {
 
     fn storage(&self, url: &str) -> Result<Rc<dyn Storage>> {
         open_storage(url)
+    }
+
+    /// An idle node does little but wake for ticks, so a thread's actors share theirs. They fall where tokio's timer wheel
+    /// turns, every 64 ms from its start: a sleep that crosses such a turn wakes the thread twice.
+    fn until_tick(&self) -> Duration {
+        let tick = self.limits().tick;
+        tick - Duration::from_nanos_u128(self.began.elapsed().as_nanos() % tick.as_nanos())
     }
 
     fn spare(&self, job: Box<dyn FnOnce() + Send>) {
@@ -150,6 +160,7 @@ impl Host for Threads {
             self.exit.finish(Err(error.clone()));
             error
         };
+        let began = Instant::now();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
         let (exit, world) = (
             self.exit.clone(),
@@ -157,6 +168,7 @@ impl Host for Threads {
                 actors: self.actors.clone(),
                 credentials: self.credentials.clone(),
                 spare: TaskExecutor::new(1),
+                began,
             },
         );
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
@@ -214,6 +226,6 @@ pub fn detach(future: impl Future<Output = ()> + Send + 'static) {
     spawn_background(future);
 }
 
-pub async fn sleep(duration: std::time::Duration) {
+pub async fn sleep(duration: Duration) {
     let _ = spawn_background(async move { tokio::time::sleep(duration).await }).await;
 }

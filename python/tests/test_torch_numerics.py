@@ -196,6 +196,16 @@ BAGS = [
 ]
 
 
+def test_bags_with_too_many_ids_for_a_sparse_gradient_match_torch(job):
+    torch.manual_seed(0)
+    plain = nn.EmbeddingBag.from_pretrained(torch.randn(500, 64), freeze=False)
+    bag, ids = pt.EmbeddingBag.from_pretrained(job, "bag", plain.weight), torch.randint(500, (400, 50))
+    for module, optimizer in [(bag, pt.SGD(bag, lr=1)), (plain, optim.SGD(plain.parameters(), lr=1))]:
+        module(ids).square().sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(bag.to_torch().weight, plain.weight)
+
+
 @pytest.mark.parametrize(("settings", "weighted"), BAGS)
 def test_a_bag_matches_torch_forward_and_backward(job, settings, weighted):
     torch.manual_seed(0)

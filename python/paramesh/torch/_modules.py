@@ -21,6 +21,8 @@ Mode: TypeAlias = Literal["sum", "mean", "max"]
 Input: TypeAlias = Tensor | Sequence[Any]
 M = TypeVar("M", bound="TableModule")
 
+# A bag's sparse gradient has a row for each id in it, which costs more than it saves once it is out of the cache.
+_MOST_SPARSE_FLOATS = 1 << 20
 _STANDARD_NORMAL = Normal()
 
 
@@ -220,12 +222,13 @@ class EmbeddingBag(TableModule):
     def _output(
         self, lookup: Lookup, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        is_small = lookup.places.numel() * self.embedding_dim <= _MOST_SPARSE_FLOATS
         return functional.embedding_bag(
             lookup.places,
             self._weight(lookup),
             None if offsets is None else as_ids(offsets),
             mode=self.mode,
-            sparse=lookup.is_sparse and self.mode != "max",
+            sparse=lookup.is_sparse and self.mode != "max" and is_small,
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
             padding_idx=lookup.padding_place,

@@ -128,9 +128,9 @@ class Lookup:
 
     @property
     def is_sparse(self) -> bool:
-        """Whether backward should leave adding up each id's gradients to this class.
+        """Whether backward may leave adding up each id's gradients to this class.
 
-        On a processor that is several times as fast. Elsewhere the order of the sum, and so its bits, would vary.
+        On a CPU that saves a sort. Elsewhere the order of the sum, and so its bits, would vary.
         """
         return self.ids.is_cpu
 

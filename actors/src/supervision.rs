@@ -21,6 +21,8 @@ use crate::{Activity, Limits, World};
 
 /// An actor that has panicked this many times ends its node.
 pub const MAX_ATTEMPTS: u32 = 4;
+/// The most that a pause moves an actor's clock. With two ticks more, it is still within the shortest heartbeat timeout.
+const LONGEST_TICK: Duration = Duration::from_millis(100);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(50);
 
 /// Makes any value an actix message.
@@ -88,7 +90,7 @@ impl<A: Part> Base<A> {
 pub(crate) fn schedule_tick<A: Part>(actor: &mut A, context: &mut Context<A>) {
     context.run_later(actor.base().world.until_tick(), |actor, context| {
         let (base, now) = (actor.base(), Instant::now());
-        let elapsed = (now - base.last_tick).min(2 * base.limits.tick);
+        let elapsed = (now - base.last_tick).min(LONGEST_TICK);
         base.last_tick = now;
         base.now += elapsed;
         let _busy = base.activity.as_ref().map(|activity| activity.begin("tick", &()));

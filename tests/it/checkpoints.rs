@@ -142,9 +142,10 @@ fn an_export_has_sorted_keys_and_whole_tensors() {
     let (wide, keys) = (job.table("wide").dim(4096).wait().unwrap(), Vec::from_iter((0..9000).rev()));
     wide.assign(&keys, &Vec::from_iter(keys.iter().flat_map(|&key| [key as f32; 4096]))).wait().unwrap();
     save_twice(&job, url);
-    json(&format!("export {url} {url}/model.safetensors"));
+    let printed = json(&format!("export {url} {url}/model.safetensors"));
 
     let bytes = std::fs::read(folder.path().join("model.safetensors")).unwrap();
+    assert_eq!(printed["bytes"], bytes.len());
     let (file, stored) = (SafeTensors::deserialize(&bytes).unwrap(), StoredCheckpoint::open(url).unwrap());
     let floats = |name| bytemuck::pod_collect_to_vec::<u8, f32>(file.tensor(name).unwrap().data());
     let keys = |name| bytemuck::pod_collect_to_vec::<u8, i64>(file.tensor(name).unwrap().data());

@@ -171,6 +171,9 @@ fn a_run_that_is_killed_and_resumed_on_other_servers_writes_the_same_model() {
     let mut step = 0;
     for servers in [2, 3] {
         let mut run = Process::spawn(&mut paramesh(&words(servers)));
+        if step > 0 {
+            eventually("word of the resume", || run.log().contains("going on from").then_some(()));
+        }
         step = eventually("a later checkpoint", || newest().filter(|&newest| newest > step));
         run.signal(SIGKILL);
     }

@@ -122,7 +122,16 @@ impl Cluster {
 
     /// The server stops whatever the answer, so fewer copies than wanted are better than waiting.
     pub(super) fn drain(&mut self, server: Member) {
-        if self.state.draining.insert(server, true).is_none() && self.announced().is_none() {
+        if self.state.draining.insert(server, true).is_some() {
+            return;
+        }
+        let (staying, replicas) = (self.staying().count(), self.options.replicas as usize);
+        if staying < replicas {
+            tracing::warn!(
+                "a server is stopping, which leaves {staying} for {replicas} copies of each row; start another"
+            );
+        }
+        if self.announced().is_none() {
             self.begin_scaling(Scaling::In);
         }
     }

@@ -114,6 +114,9 @@ impl<'a> Worker<'a> {
             "the checkpoint in {url} is from other data, training options or number of workers; resume with the same, \
              or name another --checkpoint"
         );
+        if let Some(checkpoint) = resumed.as_ref().filter(|_| self.job.rank() == 0) {
+            self.progress.suspend(|| eprintln!("going on from {} (step {})", checkpoint.url, checkpoint.step));
+        }
         if let Some(interval) = options.checkpoint_every.filter(|_| self.job.rank() == 0) {
             self.job.checkpoint_every(url, interval, options.checkpoint_keep).wait()?;
         }

@@ -132,7 +132,7 @@ class Lookup:
 
         On a CPU that saves a sort. Elsewhere the order of the sum, and so its bits, would vary.
         """
-        return self.ids.is_cpu
+        return bool(self.ids.is_cpu)
 
     def parts(self) -> list[PullPart]:
         """What to pull. The padding id is asked for again, since it reads as zeros unless it has a stored row."""

@@ -25,4 +25,4 @@ pub use manager::NodeManager;
 pub use scheduler::Scheduler;
 pub use shard::ParameterShard;
 pub use supervision::{Crash, Envelope, Exit, MAX_ATTEMPTS, Mailbox, Part, mailbox, supervise};
-pub use world::{Check, FileWriter, Limits, MemoryStore, StateStore, Storage, World};
+pub use world::{Check, FileWriter, Limits, MemoryStore, Priority, SpareJob, StateStore, Storage, World};

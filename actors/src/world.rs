@@ -25,7 +25,7 @@ pub trait World {
     }
 
     /// Runs a job that only saves time later, on another thread or not at all.
-    fn spare(&self, _job: Box<dyn FnOnce() + Send>) {}
+    fn spare(&self, _priority: Priority, _job: SpareJob) {}
 
     /// Where an actor of this thread should note what it is doing, if anyone may want to know.
     fn watch(&self, _actor: &'static str) -> Option<Activity> {
@@ -36,6 +36,15 @@ pub trait World {
     fn stacks(&self) -> LocalBoxFuture<'static, Stacks> {
         Box::pin(std::future::ready(Stacks::default()))
     }
+}
+
+pub type SpareJob = Box<dyn FnOnce() + Send>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Priority {
+    Usual,
+    /// On a core that has nothing else to do, where the system allows it.
+    Idle,
 }
 
 /// Sizes and periods that the simulator shrinks, to reach the cases at their edges.

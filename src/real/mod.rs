@@ -5,6 +5,7 @@ mod address;
 mod etcd;
 mod file_reader;
 mod handshake;
+mod spare;
 mod stacks;
 mod state_dir;
 mod storage;
@@ -22,8 +23,9 @@ pub use address::{advertised, bind, resolve, resolve_any};
 #[cfg(feature = "etcd")]
 pub use etcd::Etcd;
 use futures_util::future::LocalBoxFuture;
-use paramesh_actors::{Activity, Exit, Inbox, Limits, Link, Storage, World};
+use paramesh_actors::{Activity, Exit, Inbox, Limits, Link, Priority, SpareJob, Storage, World};
 use paramesh_messages::{Identity, Role, Stacks};
+use spare::Spare;
 pub use state_dir::StateDir;
 pub use storage::{absolute_url, open_storage};
 pub use tcp::accept;
@@ -31,13 +33,13 @@ use uuid::Uuid;
 
 use crate::line::{Host, Task};
 use crate::security::Credentials;
-use crate::{Error, Result, TaskExecutor};
+use crate::{Error, Result};
 
 struct RealWorld {
     actors: stacks::Actors,
     credentials: Arc<Credentials>,
-    /// One job at a time for each actor thread, since jobs that overlapped could take every core from the actors.
-    spare: TaskExecutor,
+    spare: Spare,
+    idle_spare: Spare,
     /// Just before the thread's runtime was made.
     began: Instant,
 }
@@ -67,9 +69,11 @@ impl World for RealWorld {
         tick - Duration::from_nanos_u128(self.began.elapsed().as_nanos() % tick.as_nanos())
     }
 
-    fn spare(&self, job: Box<dyn FnOnce() + Send>) {
-        let queued = self.spare.submit(job);
-        detach(async { drop(queued.await) });
+    fn spare(&self, priority: Priority, job: SpareJob) {
+        match priority {
+            Priority::Usual => self.spare.run(job),
+            Priority::Idle => self.idle_spare.run(job),
+        }
     }
 
     fn watch(&self, actor: &'static str) -> Option<Activity> {
@@ -167,7 +171,8 @@ impl Host for Threads {
             RealWorld {
                 actors: self.actors.clone(),
                 credentials: self.credentials.clone(),
-                spare: TaskExecutor::new(1),
+                spare: Spare::new(Priority::Usual),
+                idle_spare: Spare::new(Priority::Idle),
                 began,
             },
         );

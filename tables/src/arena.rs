@@ -9,8 +9,9 @@ pub const PAGE_BYTES: usize = 4096;
 /// What an address counts in. With 32 bits it makes a shard's limit 64 GiB.
 pub const UNIT_BYTES: usize = size_of::<Unit>();
 const LINE_BYTES: usize = 64;
-/// How far past what is in use an arena has its pages provided, once it has a whole region.
+/// How far past what is in use an arena has its pages provided. One that is still small takes only what it uses.
 const PROVIDED_BYTES: usize = 3 * HUGE_PAGE_BYTES;
+const SMALL_BYTES: usize = 32 << 20;
 
 /// A place in the arena. The first page is never given out, so 0 can mean "nowhere".
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, bytemuck::Pod, bytemuck::Zeroable)]
@@ -119,7 +120,7 @@ impl Arena {
     /// Clearing a huge page takes up to milliseconds, for which requests would otherwise wait.
     pub fn next_pages(&mut self) -> Option<impl FnOnce() + Send + use<>> {
         let wanted = (self.top + PROVIDED_BYTES) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-        let bytes = Some(self.provided.max(REGION_BYTES)..wanted).filter(|bytes| !bytes.is_empty())?;
+        let bytes = Some(self.provided.max(SMALL_BYTES)..wanted).filter(|bytes| !bytes.is_empty())?;
         self.provided = wanted;
         self.map(wanted);
         let regions = self.regions.iter().zip((0..).step_by(REGION_BYTES)).skip(bytes.start / REGION_BYTES);
@@ -137,6 +138,10 @@ impl Arena {
     /// Gives the memory of up to `most` released runs back to the system, and returns whether any are left.
     pub fn trim(&mut self, most: usize) -> bool {
         let Some(mut entry) = self.free.first_entry() else { return false };
+        // A provider could take the pages again, or keep this thread waiting for its region.
+        if self.regions.iter().any(Region::has_provider) {
+            return true;
+        }
         let (pages, runs) = (*entry.key(), entry.get_mut());
         let mut taken = runs.split_off(runs.len().saturating_sub(most));
         if runs.is_empty() {
@@ -191,5 +196,55 @@ impl Arena {
     #[inline(always)]
     pub(crate) fn read_ahead_at(&self, slots: &[Slot], at: usize, bytes: usize) {
         upcoming(slots, at, AHEAD).into_iter().flatten().for_each(|slot| self.prefetch_byte(slot.row, bytes));
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    const RUN_PAGES: usize = HUGE_PAGE_BYTES / PAGE_BYTES;
+
+    /// An arena that has grown into its second region, and its runs.
+    fn grown() -> (Arena, Vec<Address>) {
+        let mut arena = Arena::default();
+        let runs = (0..REGION_BYTES / HUGE_PAGE_BYTES).map(|_| arena.allocate(RUN_PAGES)).collect();
+        (arena, runs)
+    }
+
+    /// How much of a region is resident, if the kernel has it as one mapping that is joined to no other.
+    fn resident_bytes(region: &Region) -> Option<usize> {
+        let (start, maps) = (region.units().as_ptr().addr(), std::fs::read_to_string("/proc/self/smaps").unwrap());
+        let (_, fields) = maps.split_once(&format!("\n{start:08x}-{:08x} ", start + REGION_BYTES))?;
+        Some(1024 * fields.split_once("Rss:")?.1.split_whitespace().next()?.parse::<usize>().ok()?)
+    }
+
+    #[test]
+    fn the_next_pages_are_provided_and_keep_their_contents() {
+        let (mut arena, runs) = grown();
+        let last = runs[runs.len() - 1];
+        let job = arena.next_pages().unwrap();
+        assert!(arena.next_pages().is_none());
+        std::thread::scope(|scope| {
+            scope.spawn(job);
+            arena.get_mut(last, HUGE_PAGE_BYTES).fill(7u8);
+        });
+        assert!(arena.get::<u8>(last, HUGE_PAGE_BYTES).iter().all(|&byte| byte == 7));
+        if cfg!(target_arch = "x86_64") && std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists() {
+            assert_eq!(resident_bytes(&arena.regions[1]), Some(HUGE_PAGE_BYTES + PROVIDED_BYTES));
+        }
+    }
+
+    #[test]
+    fn pages_go_back_only_when_no_provider_is_at_work() {
+        let (mut arena, runs) = grown();
+        let (job, last) = (arena.next_pages().unwrap(), runs[runs.len() - 1]);
+        arena.get_mut(last, 1)[0] = 7u8;
+        arena.release(last, RUN_PAGES);
+        assert!(arena.trim(1));
+        assert_eq!(arena.get::<u8>(last, 1), [7]);
+        job();
+        assert!(!arena.trim(1));
+        assert_eq!(arena.get::<u8>(last, 1), [0]);
     }
 }

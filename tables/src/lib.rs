@@ -17,7 +17,7 @@ pub use counter::Counter;
 pub use exact::{Accumulator, ExactSum};
 pub use index::Slot;
 pub use init::Initializer;
-pub use kernels::{Vectors, copy_row, first_non_finite, prefetch_row, unrolled};
+pub use kernels::{Vectors, copy_row, first_non_finite, prefetch_row, provide_when_idle, unrolled};
 pub use lookups::{Lookups, Wanted};
 pub use merge::merge;
 pub use rows::{Rows, Writer, nearest, widen};

@@ -37,8 +37,7 @@ impl ParameterShard {
     pub(super) fn tidy(&mut self) {
         // Giving pages back splits the huge ones around them, which would slow a move that is under way.
         if self.chores.trimming {
-            let moving = self.view.partitions.iter().any(|placement| placement.joining.is_some());
-            self.chores.trimming = moving || self.store.arena.trim(TRIM_RUNS);
+            self.chores.trimming = self.pace.is_moving() || self.store.arena.trim(TRIM_RUNS);
         }
         let mut rows = 0;
         for _ in 0..self.replicas.len() {

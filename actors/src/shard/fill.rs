@@ -1,40 +1,24 @@
-//! Scanning snapshots for new copies, at a pace that leaves training most of its speed.
-
-use std::time::Duration;
+//! Scanning snapshots for new copies.
 
 use actix::Context;
 use tokio::time::Instant;
 
 use super::ParameterShard;
+use super::pace::REST;
 use super::replica::{Replica, Role};
 use crate::Envelope;
 use crate::partition::Reader;
-
-/// A shard that has served workers rests from scanning after each stint, since the new copy shares their processors and
-/// links too. One that has not goes on.
-const STINT: Duration = Duration::from_millis(10);
-const REST: Duration = Duration::from_millis(11);
-
-#[derive(Default)]
-pub struct Pace {
-    /// Whether a worker has asked for anything since the stint began.
-    pub has_served: bool,
-    stint_began: Option<Instant>,
-    is_resting: bool,
-}
 
 pub struct Rested;
 
 impl ParameterShard {
     /// Goes as far as the links to the new copies have room.
     pub(super) fn fill_copies(&mut self) {
-        if self.out.filling.is_empty() || self.pace.is_resting {
+        if self.out.filling.is_empty() || self.is_resting {
             return;
         }
-        if self.pace.stint_began.get_or_insert_with(Instant::now).elapsed() >= STINT {
-            self.pace = Pace { is_resting: self.pace.has_served, ..Pace::default() };
-        }
-        if self.pace.is_resting {
+        self.is_resting = self.pace.must_rest(Instant::now());
+        if self.is_resting {
             let address = self.base.address.clone();
             tokio::task::spawn_local(async move {
                 tokio::time::sleep(REST).await;
@@ -65,7 +49,7 @@ impl ParameterShard {
     }
 
     pub(super) fn on_rested(&mut self, _: Rested, _: &mut Context<Self>) {
-        self.pace.is_resting = false;
+        self.is_resting = false;
         self.flush();
     }
 }

@@ -5,6 +5,7 @@ mod fill;
 mod load;
 mod memory;
 mod outgoing;
+mod pace;
 mod primary;
 mod replica;
 mod report;
@@ -16,11 +17,12 @@ use std::time::Duration;
 
 use actix::{Addr, Context};
 use chores::{Chores, Turn};
-use fill::{Pace, Rested};
+use fill::Rested;
 use load::{Load, Loaded};
 pub use memory::Memory;
 use memory::Share;
 use outgoing::Outgoing;
+use pace::Pace;
 use paramesh_messages::{
     Command, Epoch, Error, Matched, Message, Op, PartitionId, Replicated, Reply, Request, ShardId, Verb, View, Write,
 };
@@ -28,12 +30,13 @@ use primary::Primary;
 use replica::{Replica, Role};
 pub use report::{CopyDigest, Inspect};
 use save::{Save, Saving};
+use tokio::time::Instant;
 
 use crate::partition::{Partition, Store};
 use crate::peers::Peers;
 use crate::probe::{Branch, Bug, planted, reached};
 use crate::supervision::{Base, actor};
-use crate::{Event, Link, NodeAgent, Part};
+use crate::{Event, Link, NodeAgent, Part, Priority};
 
 /// Partitions whose keys are looked up in one pass, before their entries are applied.
 const PARTITIONS_AT_ONCE: usize = 64;
@@ -55,6 +58,8 @@ pub struct ParameterShard {
     held: VecDeque<(Link, Epoch, Request)>,
     chores: Chores,
     pace: Pace,
+    /// From scanning for new copies.
+    is_resting: bool,
     save: Option<Save>,
     load: Option<Load>,
     reported: report::Reported,
@@ -94,7 +99,8 @@ impl Part for ParameterShard {
             touched: Vec::new(),
             held: VecDeque::new(),
             chores: Chores::default(),
-            pace: Pace::default(),
+            pace: Pace::new(Instant::now()),
+            is_resting: false,
             save: None,
             load: None,
             reported: Default::default(),
@@ -131,6 +137,7 @@ impl Part for ParameterShard {
             }
         }
         self.share.held_bytes = held_bytes;
+        self.pace.count(Instant::now());
         self.tidy();
         self.check_save(elapsed, context);
         self.flush();
@@ -184,11 +191,14 @@ impl ParameterShard {
             reached(Branch::HeldForView);
             return self.held.push_back((link, epoch, request));
         }
-        self.pace.has_served |= matches!(request, Request::Write(_) | Request::Read(_));
         match request {
             Request::Ping => {}
-            Request::Write(writes) => writes.into_iter().for_each(|(id, write)| self.write(&link, epoch, id, write)),
+            Request::Write(writes) => {
+                self.pace.serve(writes.len());
+                writes.into_iter().for_each(|(id, write)| self.write(&link, epoch, id, write));
+            }
             Request::Read(reads) => {
+                self.pace.serve(reads.len());
                 for read in reads {
                     match self.replicas.get_mut(read.partition.index()) {
                         Some(Some(Replica { role: Role::Primary(primary), log, .. })) if primary.term <= epoch => {
@@ -311,6 +321,8 @@ impl ParameterShard {
         }
         loaded.into_values().for_each(|partition| partition.release(&mut self.store.arena));
         self.peers.retain(&self.primaries().flat_map(|(_, primary)| primary.followers()).collect());
+        let is_moving = view.partitions.iter().any(|placement| placement.joining.is_some());
+        self.pace.follow(Instant::now(), self.primaries().count(), is_moving);
         self.follow_save_order(context);
         std::mem::take(&mut self.held)
             .into_iter()
@@ -343,7 +355,10 @@ impl ParameterShard {
         self.feed_save();
         self.share.publish(&self.store.arena);
         if let Some(job) = self.store.arena.next_pages() {
-            self.base.world.spare(Box::new(job));
+            // Workers wait for the pages of their writes and restores, but not for those of a new copy.
+            let mut joining = self.view.partitions.iter().filter_map(|placement| placement.joining);
+            let priority = if joining.any(|holder| holder.shard == self.id) { Priority::Idle } else { Priority::Usual };
+            self.base.world.spare(priority, Box::new(job));
         }
         self.await_turn();
         if std::mem::take(&mut self.out.urgent) {

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 pub mod bf16;
+mod provision;
 mod region;
 mod rules;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod update;
 
 use std::sync::LazyLock;
 
+pub use provision::provide_when_idle;
 pub use region::{HUGE_PAGE_BYTES, REGION_BYTES, REGION_UNITS, Region, Unit};
 pub use update::{Update, update};
 
@@ -32,6 +34,8 @@ pub fn upcoming<T>(items: &[T], at: usize, distance: usize) -> Option<&[T; BURST
     if (items.len() - at).is_multiple_of(BURST) { items.get(at + distance..)?.first_chunk() } else { None }
 }
 
+pub const MOST_UNROLLED: usize = 32;
+
 /// Calls `work`, which has to be inlined, with `width`: as a constant, if rows are often that short.
 ///
 /// Most of the instructions for such a row are otherwise about its width, and they fill the processor's window, which
@@ -41,7 +45,7 @@ pub fn unrolled<T>(width: usize, work: impl FnOnce(usize) -> T) -> T {
     match width {
         8 => work(8),
         16 => work(16),
-        32 => work(32),
+        MOST_UNROLLED => work(MOST_UNROLLED),
         _ => work(width),
     }
 }

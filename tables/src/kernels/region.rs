@@ -6,32 +6,36 @@ use std::sync::Arc;
 
 use memmap2::{MmapMut, UncheckedAdvice};
 
+use super::provision::provide;
+
 /// Aligned for all that is kept in a region.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(16))]
 pub struct Unit([u64; 2]);
 
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
-/// Mapped at once but touched as needed. Mapping less at a time would run into the kernel's limit on mappings.
-pub const REGION_BYTES: usize = 32 << 20;
+/// Mapped at once but touched as needed. Each takes two of the 65,530 mappings that Linux allows a process by default.
+pub const REGION_BYTES: usize = 64 << 20;
 pub const REGION_UNITS: usize = REGION_BYTES / size_of::<Unit>();
 
 pub struct Region {
-    /// The first huge-page boundary in `map`.
+    /// At a huge-page boundary, with some of `map` on each side. Those parts get no advice, so the kernel never joins a
+    /// region to its neighbour, for which it would have to wait until no page of either is being provided.
     units: NonNull<[Unit; REGION_UNITS]>,
-    /// It only keeps the memory mapped, and is never read or written through.
+    /// It keeps the memory mapped, and no value is read or changed through it.
     map: Arc<MmapMut>,
 }
 
 impl Region {
     /// One that `starts_small` has small pages at first, so that a shard that stays small never pays for a huge one.
     pub fn new(starts_small: bool) -> Region {
-        let mut map = MmapMut::map_anon(REGION_BYTES + HUGE_PAGE_BYTES).expect("the system has no memory left");
-        let start = map.as_ptr().addr().wrapping_neg() % HUGE_PAGE_BYTES;
-        let small = if starts_small { start + HUGE_PAGE_BYTES } else { 0 };
+        let map = MmapMut::map_anon(REGION_BYTES + 2 * HUGE_PAGE_BYTES);
+        let mut map = map.expect("the system has no memory left, or the process has as many mappings as it may");
+        let start = HUGE_PAGE_BYTES - map.as_ptr().addr() % HUGE_PAGE_BYTES;
+        let small = if starts_small { HUGE_PAGE_BYTES } else { 0 };
         // Without them the rows are only slower to reach.
         #[cfg(target_os = "linux")]
-        let _ = map.advise_range(memmap2::Advice::HugePage, small, map.len() - small);
+        let _ = map.advise_range(memmap2::Advice::HugePage, start + small, REGION_BYTES - small);
         let _ = small;
         Region { units: NonNull::from(&mut map[start..start + REGION_BYTES]).cast(), map: Arc::new(map) }
     }
@@ -55,15 +59,13 @@ impl Region {
 
     /// A job for any thread, which has the system provide the pages of `bytes`. It changes none of their contents.
     pub fn provider(&self, bytes: Range<usize>) -> impl FnOnce() + Send + use<> {
-        let (map, start) = (self.map.clone(), self.start());
-        move || {
-            // A page at a time, since each call keeps the process from mapping memory.
-            for offset in bytes.step_by(HUGE_PAGE_BYTES) {
-                #[cfg(target_os = "linux")]
-                let _ = map.advise_range(memmap2::Advice::PopulateWrite, start + offset, HUGE_PAGE_BYTES);
-                let _ = (&map, start, offset);
-            }
-        }
+        let (map, start) = (Arc::downgrade(&self.map), self.start());
+        move || map.upgrade().into_iter().for_each(|map| provide(&map, start + bytes.start..start + bytes.end))
+    }
+
+    /// Whether such a job has yet to end.
+    pub fn has_provider(&self) -> bool {
+        Arc::weak_count(&self.map) > 0
     }
 
     /// Returns whole pages to the system. Failing to is harmless.
@@ -76,7 +78,7 @@ impl Region {
         }
         // Or the kernel would fill the holes again, to make huge pages.
         #[cfg(target_os = "linux")]
-        let _ = self.map.advise(memmap2::Advice::NoHugePage);
+        let _ = self.map.advise_range(memmap2::Advice::NoHugePage, self.start(), REGION_BYTES);
         // SAFETY: this only zeroes the range, and the exclusive borrow of `self` shows that nothing refers to it.
         let _ = unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start) };
     }

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use paramesh_messages::{Declaration, Dtype, Layout};
 
 use super::rules::{self, Rule};
-use super::{INFINITE, Kernel, Vectors, bf16, magnitude, unrolled};
+use super::{INFINITE, Kernel, MOST_UNROLLED, Vectors, bf16, magnitude, unrolled};
 use crate::arena::{Address, Arena};
 use crate::index::Slot;
 
@@ -64,19 +64,18 @@ impl<R: Rule> Kernel for (Pass<'_>, R) {
 
     #[inline(always)]
     fn run<const LANES: usize>(self) -> u64 {
-        /// Up to this width, the scratch memory is a local array, which the compiler can turn into registers.
-        const SHORT: usize = 32;
         let (Pass { arena, update, scratch, .. }, rule) = self;
         let layout = *update.layout;
-        if LANES == 1 || layout.dtype != Dtype::F32 || layout.width > SHORT {
+        if LANES == 1 || layout.dtype != Dtype::F32 || layout.width > MOST_UNROLLED {
             return rows::<R, LANES>(rule, arena, update, scratch);
         }
+        // The scratch memory is a local array here, which the compiler can turn into registers.
         unrolled(
             layout.width,
             #[inline(always)]
             |width| {
                 let layout = &Layout { width, weight_words: width, dtype: Dtype::F32, ..layout };
-                rows::<R, LANES>(rule, arena, Update { layout, ..update }, &mut [0.0; 4 * SHORT])
+                rows::<R, LANES>(rule, arena, Update { layout, ..update }, &mut [0.0; 4 * MOST_UNROLLED])
             },
         )
     }

@@ -150,12 +150,10 @@ impl Rows {
             |weight_words| {
                 for (at, (slot, out)) in slots.iter().zip(out.chunks_exact_mut(weight_words)).enumerate() {
                     arena.read_ahead(slots, at, lines);
-                    let is_live = slot.has_row()
-                        && (layout.ttl.is_none() || {
-                            arena.read_ahead_at(slots, at, 4 * layout.words - 1);
-                            self.contains(arena, *slot, now)
-                        });
-                    if is_live {
+                    if layout.ttl.is_some() {
+                        arena.read_ahead_at(slots, at, 4 * layout.words - 1);
+                    }
+                    if slot.has_row() && (layout.ttl.is_none() || self.contains(arena, *slot, now)) {
                         kernels::copy_row(out, arena.get(slot.row, weight_words));
                     } else {
                         self.read_missing(slot.key, zeros, out);

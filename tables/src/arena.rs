@@ -12,6 +12,8 @@ const LINE_BYTES: usize = 64;
 /// How far past what is in use an arena has its pages provided. One that is still small takes only what it uses.
 const PROVIDED_BYTES: usize = 3 * HUGE_PAGE_BYTES;
 const SMALL_BYTES: usize = 32 << 20;
+/// The same while it takes in copies, though no more than it has already. Those pages come only when a core is idle.
+const PROVIDED_FOR_COPIES_BYTES: usize = 16 * HUGE_PAGE_BYTES;
 
 /// A place in the arena. The first page is never given out, so 0 can mean "nowhere".
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, bytemuck::Pod, bytemuck::Zeroable)]
@@ -118,9 +120,13 @@ impl Arena {
 
     /// A job for another thread, if the arena has grown: to have the system provide the pages that are needed next.
     /// Clearing a huge page takes up to milliseconds, for which requests would otherwise wait.
-    pub fn next_pages(&mut self) -> Option<impl FnOnce() + Send + use<>> {
-        let wanted = (self.top + PROVIDED_BYTES) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-        let bytes = Some(self.provided.max(SMALL_BYTES)..wanted).filter(|bytes| !bytes.is_empty())?;
+    pub fn next_pages(&mut self, takes_copies: bool) -> Option<impl FnOnce() + Send + use<>> {
+        let (first, ahead) = match takes_copies {
+            true => (HUGE_PAGE_BYTES, self.top.min(PROVIDED_FOR_COPIES_BYTES)),
+            false => (SMALL_BYTES, PROVIDED_BYTES),
+        };
+        let wanted = (self.top + ahead) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+        let bytes = Some(self.provided.max(first)..wanted).filter(|bytes| !bytes.is_empty())?;
         self.provided = wanted;
         self.map(wanted);
         let regions = self.regions.iter().zip((0..).step_by(REGION_BYTES)).skip(bytes.start / REGION_BYTES);
@@ -223,8 +229,8 @@ mod tests {
     fn the_next_pages_are_provided_and_keep_their_contents() {
         let (mut arena, runs) = grown();
         let last = runs[runs.len() - 1];
-        let job = arena.next_pages().unwrap();
-        assert!(arena.next_pages().is_none());
+        let job = arena.next_pages(false).unwrap();
+        assert!(arena.next_pages(false).is_none());
         std::thread::scope(|scope| {
             scope.spawn(job);
             arena.get_mut(last, HUGE_PAGE_BYTES).fill(7u8);
@@ -236,9 +242,20 @@ mod tests {
     }
 
     #[test]
+    fn a_small_arena_takes_pages_ahead_only_for_copies_and_at_most_doubles() {
+        let mut arena = Arena::default();
+        arena.allocate(1);
+        assert!(arena.next_pages(true).is_none());
+        arena.allocate(2 * RUN_PAGES);
+        assert!(arena.next_pages(false).is_none());
+        assert!(arena.next_pages(true).is_some());
+        assert_eq!(arena.provided, 4 * HUGE_PAGE_BYTES);
+    }
+
+    #[test]
     fn pages_go_back_only_when_no_provider_is_at_work() {
         let (mut arena, runs) = grown();
-        let (job, last) = (arena.next_pages().unwrap(), runs[runs.len() - 1]);
+        let (job, last) = (arena.next_pages(false).unwrap(), runs[runs.len() - 1]);
         arena.get_mut(last, 1)[0] = 7u8;
         arena.release(last, RUN_PAGES);
         assert!(arena.trim(1));

@@ -60,6 +60,8 @@ pub struct ParameterShard {
     pace: Pace,
     /// From scanning for new copies.
     is_resting: bool,
+    /// Whether the view has it being given a new copy.
+    takes_copies: bool,
     save: Option<Save>,
     load: Option<Load>,
     reported: report::Reported,
@@ -101,6 +103,7 @@ impl Part for ParameterShard {
             chores: Chores::default(),
             pace: Pace::new(Instant::now()),
             is_resting: false,
+            takes_copies: false,
             save: None,
             load: None,
             reported: Default::default(),
@@ -321,8 +324,9 @@ impl ParameterShard {
         }
         loaded.into_values().for_each(|partition| partition.release(&mut self.store.arena));
         self.peers.retain(&self.primaries().flat_map(|(_, primary)| primary.followers()).collect());
-        let is_moving = view.partitions.iter().any(|placement| placement.joining.is_some());
-        self.pace.follow(Instant::now(), self.primaries().count(), is_moving);
+        let joining = || view.partitions.iter().filter_map(|placement| placement.joining);
+        self.pace.follow(Instant::now(), self.primaries().count(), joining().next().is_some());
+        self.takes_copies = joining().any(|holder| holder.shard == self.id);
         self.follow_save_order(context);
         std::mem::take(&mut self.held)
             .into_iter()
@@ -354,10 +358,9 @@ impl ParameterShard {
         self.fill_copies();
         self.feed_save();
         self.share.publish(&self.store.arena);
-        if let Some(job) = self.store.arena.next_pages() {
+        if let Some(job) = self.store.arena.next_pages(self.takes_copies) {
             // Workers wait for the pages of their writes and restores, but not for those of a new copy.
-            let mut joining = self.view.partitions.iter().filter_map(|placement| placement.joining);
-            let priority = if joining.any(|holder| holder.shard == self.id) { Priority::Idle } else { Priority::Usual };
+            let priority = if self.takes_copies { Priority::Idle } else { Priority::Usual };
             self.base.world.spare(priority, Box::new(job));
         }
         self.await_turn();

@@ -30,7 +30,7 @@ pub struct Status {
     pub lost: u32,
     /// The servers that a scale-out in progress waits for, those present included.
     pub wanted_servers: Option<u32>,
-    /// Bytes that the present servers have sent to new copies.
+    /// Bytes sent to new copies since the latest moves began.
     pub moved_bytes: u64,
     /// Row updates that were left out because their result would not have been finite.
     pub skipped_rows: u64,

@@ -39,6 +39,8 @@ pub struct Cluster {
     pub wounded: bool,
     pub checkpoints: Checkpoints,
     pub tally: Tally,
+    /// What shards have sent to new copies since the latest moves began.
+    pub moved_bytes: u64,
     random: u64,
     pub effects: Vec<Effect>,
 }
@@ -91,6 +93,7 @@ impl Cluster {
             announced_at: Duration::ZERO,
             wounded: false,
             tally: Tally::default(),
+            moved_bytes: 0,
             random: random[0],
             effects: Vec::new(),
         })
@@ -167,6 +170,10 @@ impl Cluster {
         let born = self.state.view.born;
         if heartbeat.reports.iter().any(|report| report.trained && report.born == born) {
             (self.state.trained, self.state.restored) = (true, None);
+        }
+        let earlier = self.heard.get(&id).into_iter().flat_map(|(earlier, _)| &earlier.reports);
+        for (earlier, later) in earlier.zip(&heartbeat.reports).filter(|(one, other)| one.shard == other.shard) {
+            self.moved_bytes += later.moved_bytes.saturating_sub(earlier.moved_bytes);
         }
         let urgent = heartbeat.urgent && !heartbeat.reports.is_empty();
         self.heard.insert(id, (heartbeat, self.now));

@@ -115,6 +115,7 @@ impl Cluster {
             .flat_map(|report| &report.filled)
             .map(|&(id, holder)| (id, holder.shard, holder.since))
             .collect();
+        let was_still = self.state.view.partitions.iter().all(|placement| placement.joining.is_none());
         let (mut partitions, mut dropped) = (std::mem::take(&mut self.state.view.partitions), false);
         for (id, placement) in PartitionId::all(partitions.len()).zip(&mut partitions) {
             let holders = placement.holders().count();
@@ -130,6 +131,9 @@ impl Cluster {
         if dropped || (&planner, born) != (&self.target.planner, self.target.born) {
             let current: Vec<_> = partitions.iter().map(|placement| shards(placement.holders())).collect();
             (self.target.plan, self.target.planner, self.target.born) = (planner.plan(&current), planner, born);
+            if was_still {
+                self.moved_bytes = 0;
+            }
         }
         self.update_doubts(&partitions);
         let mut busy = BTreeMap::<ShardId, usize>::new();

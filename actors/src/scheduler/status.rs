@@ -80,7 +80,7 @@ impl Cluster {
         (status.moving, status.under_replicated) = (self.moving() as u32, self.under_replicated() as u32);
         status.lost = view.partitions.iter().filter(|placement| self.working_copies(placement) == 0).count() as u32;
         status.wanted_servers = self.announced();
-        status.moved_bytes = self.reports().map(|report| report.moved_bytes).sum();
+        status.moved_bytes = self.moved_bytes;
         status.skipped_rows = self.reports().map(|report| report.skipped_rows).sum();
         (status.checkpoint, status.checkpoint_error) = (view.newest_checkpoint.clone(), self.checkpoints.error.clone());
         status.scheduler_attempt = self.attempt;

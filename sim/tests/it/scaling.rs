@@ -58,6 +58,31 @@ fn with_one_copy_a_move_whose_target_dies_is_dropped() {
 }
 
 #[test]
+fn the_bytes_moved_are_those_of_the_latest_step_whoever_sent_them() {
+    scenario(
+        |sim| sim,
+        async |sim| {
+            let (_job, table) = counting(&sim).await?;
+            fill(&table).await?;
+            sim.add_server();
+            sim.until(|status| status.staying_servers() == 2).await?;
+            let out = sim.settled().await?.moved_bytes;
+            sim.admin().scale_in(["server-1"]).await?;
+            let back = sim.settled().await?.moved_bytes;
+            // Half of 4,000 rows, each of a key, a weight and a stamp.
+            assert!([out, back].iter().all(|bytes| (28_000..48_000).contains(bytes)), "{out} and {back}");
+            sim.add_server();
+            sim.until(|status| status.staying_servers() == 2).await?;
+            sim.settled().await?;
+            sim.admin().scale_in(["server-0"]).await?;
+            let last = sim.settled().await?.moved_bytes;
+            assert!((28_000..48_000).contains(&last), "{last}");
+            Ok(())
+        },
+    );
+}
+
+#[test]
 fn a_scale_out_whose_servers_do_not_all_come_is_rolled_back() {
     scenario(
         |sim| sim.formation_timeout(3 * SECOND),

@@ -71,7 +71,7 @@ pub fn render(status: &Status) -> String {
         ("partitions_lost", "Partitions with no working copy.", status.lost.into()),
         ("pulled_rows_total", "Rows that workers have pulled.", status.pulls.rows),
         ("pushed_rows_total", "Rows that workers have pushed.", status.pushes.rows),
-        ("moved_bytes_total", "Bytes that the present servers have sent to new copies.", status.moved_bytes),
+        ("moved_bytes_total", "Bytes sent to new copies since the latest moves began.", status.moved_bytes),
         ("skipped_rows_total", "Row updates left out because they would not have been finite.", status.skipped_rows),
         ("checkpoints_total", "Checkpoints that were completed.", status.checkpoints_saved),
         ("checkpoint_failures_total", "Checkpoints that failed.", status.checkpoints_failed),

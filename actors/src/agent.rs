@@ -11,13 +11,13 @@ use paramesh_messages::{
     Answer, Ask, Endpoint, Error, Heartbeat, Identity, Message, Notice, Rank, Registration, Result, ShardReport,
     Upcall, View, list,
 };
+use paramesh_protocol::probe::{Branch, reached};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use crate::client::Meter;
 use crate::link::OwnedLink;
-use crate::probe::{Branch, reached};
 use crate::supervision::{Base, actor};
+use crate::worker::Meter;
 use crate::{Closure, Envelope, Event, ParameterShard, Part, WorkerClient};
 
 /// Stands in for the cluster's heartbeat timeout until a view has told it.

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use actix::Recipient;
 use paramesh_messages::Message;
+use paramesh_protocol::LinkId;
 use tokio::sync::{Notify, mpsc};
 
 use crate::Envelope;
@@ -51,8 +52,8 @@ impl Link {
     }
 
     /// Grows with the order in which links were made. Its value differs from run to run.
-    pub fn id(&self) -> u64 {
-        self.0.id
+    pub fn id(&self) -> LinkId {
+        LinkId(self.0.id)
     }
 
     pub fn peer(&self) -> &str {

@@ -6,16 +6,18 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use paramesh_messages::{Health, Message, Rank, Reply, Request, ShardId, View};
+use paramesh_protocol::LinkId;
+use paramesh_protocol::probe::{Branch, reached};
+use paramesh_protocol::shard::Outgoing;
 
 use crate::link::OwnedLink;
-use crate::probe::{Branch, reached};
 use crate::{Closure, Inbox, Link, World};
 
 pub struct Peers {
     world: Rc<dyn World>,
     inbox: Inbox,
     peers: BTreeMap<ShardId, Peer>,
-    by_link: BTreeMap<u64, ShardId>,
+    by_link: BTreeMap<LinkId, ShardId>,
 }
 
 #[derive(Default)]
@@ -81,6 +83,11 @@ impl Peers {
             link.send(Message::ToShard { to, epoch: view.epoch, request });
         }
         peer
+    }
+
+    /// Sends the backups what `out` has for them, and notes the size of each frame until it is answered.
+    pub fn replicate(&mut self, view: &View, out: &mut Outgoing, frame_bytes: usize) {
+        out.send_items(frame_bytes, |to, request, bytes| self.send(view, to, request).unanswered.push_back(bytes));
     }
 
     /// Notes a reply, and returns whose it is. There is nobody if it came on a link that was given up.

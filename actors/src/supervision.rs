@@ -13,11 +13,12 @@ use actix::dev::channel::{self, AddressReceiver};
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Supervised};
 use futures_util::future::{Either, select};
 use paramesh_messages::{Error, Result};
+use paramesh_protocol::Limits;
+use paramesh_protocol::probe::{Branch, reached};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::probe::{Branch, reached};
-use crate::{Activity, Limits, World};
+use crate::{Activity, World};
 
 /// An actor that has panicked this many times ends its node.
 pub const MAX_ATTEMPTS: u32 = 4;

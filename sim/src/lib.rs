@@ -1,7 +1,7 @@
 //! A simulated Paramesh cluster: the real actors, on a seeded network, storage and clock. One seed gives one run, in
 //! any process, and a simulated minute takes milliseconds.
 //!
-//! Worker code is given an ordinary [`paramesh::Job`]. It must `.await` its calls, and never block on them.
+//! Worker code is given an ordinary `paramesh::Job`. It must `.await` its calls, and never block on them.
 //!
 //! ```
 //! use paramesh::Sgd;
@@ -36,6 +36,6 @@ pub use storage::StorageFault;
 
 /// Every rare branch that a [`Report`] can count.
 pub fn branches() -> impl Iterator<Item = String> {
-    use paramesh_actors::probe::Branch;
+    use paramesh_protocol::probe::Branch;
     Branch::ALL.iter().filter(|&&branch| branch != Branch::Panicked).map(|branch| format!("{branch:?}"))
 }

@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
-use paramesh::{Result, Status};
+use paramesh_runtime::{Result, Status};
 
 use crate::network::ANYONE;
 use crate::nodes::SCHEDULER;
@@ -134,7 +134,7 @@ impl Nemesis {
 
     async fn episodes(&mut self) -> Result<()> {
         let sim = self.sim.clone();
-        sim.until(|status| status.state != paramesh::ClusterState::Starting).await?;
+        sim.until(|status| status.state != paramesh_runtime::ClusterState::Starting).await?;
         while !self.kinds.is_empty() {
             sim.sleep_ms(0..150).await;
             for _ in 0..sim.draw(1..4) {
@@ -335,6 +335,6 @@ impl Nemesis {
 
 /// Like `is_settled`, but whatever has become of the workers.
 fn is_whole(status: &Status) -> bool {
-    use paramesh::ClusterState::{NodeTimeout, Ready};
+    use paramesh_runtime::ClusterState::{NodeTimeout, Ready};
     matches!(status.state, Ready | NodeTimeout) && status.moving + status.under_replicated + status.lost == 0
 }

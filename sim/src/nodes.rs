@@ -3,13 +3,14 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use paramesh::internal::{Host, agent_setup};
-use paramesh::{Admin, Error, Job, JobBuilder, Result, Role, Status};
 use paramesh_actors::agent::AgentSetup;
 use paramesh_actors::manager::ManagerSetup;
 use paramesh_actors::scheduler::SchedulerSetup;
-use paramesh_actors::shard::{Memory, ShardSetup};
+use paramesh_actors::shard::ShardSetup;
 use paramesh_actors::{NodeAgent, NodeManager, ParameterShard, Scheduler, mailbox, supervise};
+use paramesh_protocol::shard::Memory;
+use paramesh_runtime::internal::{Host, agent_setup};
+use paramesh_runtime::{Admin, Error, Job, JobBuilder, Result, Role, Status};
 
 use crate::Sim;
 use crate::process::{Machine, Process};

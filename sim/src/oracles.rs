@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use paramesh_actors::Envelope;
-use paramesh_actors::scheduler::State;
 use paramesh_actors::shard::{CopyDigest, Inspect};
 use paramesh_messages::{
     Answer, Epoch, Message, Notice, PartitionId, Reply, Request, ShardId, Upcall, View, ViewChange,
 };
+use paramesh_protocol::control::State;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 

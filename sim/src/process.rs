@@ -7,9 +7,11 @@ use std::rc::{Rc, Weak};
 use std::task::{Poll, Waker};
 
 use actix::{Addr, Recipient};
-use paramesh::internal::{Host, Task};
-use paramesh_actors::{Crash, Envelope, Exit, Inbox, Limits, Link, NodeAgent, ParameterShard, Storage, World};
+use paramesh_actors::{Crash, Envelope, Exit, Inbox, Link, NodeAgent, ParameterShard, World};
+use paramesh_formats::Storage;
 use paramesh_messages::{Identity, Result, Role};
+use paramesh_protocol::Limits;
+use paramesh_runtime::internal::{Host, Task};
 use tokio::task::{AbortHandle, JoinHandle};
 
 use crate::Sim;

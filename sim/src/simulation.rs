@@ -6,10 +6,10 @@ use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
 
-use paramesh::{Admin, OnWorkerLoss, setters};
-use paramesh_actors::Limits;
-use paramesh_actors::probe::{Branch, take_reached};
-use paramesh_actors::scheduler::Options;
+use paramesh_protocol::Limits;
+use paramesh_protocol::control::Options;
+use paramesh_protocol::probe::{Branch, take_reached};
+use paramesh_runtime::{Admin, OnWorkerLoss, setters};
 use tokio::time::Instant;
 
 use crate::moment::Watch;

@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
-use paramesh_actors::{FileWriter, StateStore, Storage};
+use paramesh_actors::StateStore;
+use paramesh_formats::{FileWriter, Storage};
 use paramesh_messages::{Error, Result};
 
 use crate::process::Machine;

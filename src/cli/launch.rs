@@ -15,14 +15,15 @@ use clap::Args;
 use futures_util::future::{OptionFuture, try_join};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use paramesh::internal::{
+    Assignment, Duty, Environment, Place, advertised, from_spec, join, resolve, resolve_any, split,
+};
 use paramesh::{Admin, Controller, Role, Scheduler, ServerConfig};
 use serde_json::json;
 
-use super::options::{ClusterArgs, WorkerLoss};
+use super::options::{ClusterArgs, HTTP_OFF, WorkerLoss, with_http};
 use super::signals::{Signals, Stop, block_on};
-use super::{CommandFailed, WrongCall, http, paddle, print};
-use crate::convention::{self, Assignment, Duty, Environment, Place, join, split};
-use crate::real::{advertised, resolve, resolve_any};
+use super::{CommandFailed, WrongCall, paddle, print};
 
 /// How long a process whose worker is done waits for the scheduler to say whether the job still needs it.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -103,7 +104,7 @@ impl LaunchArgs {
         let spec = URL_SAFE_NO_PAD.decode(spec.trim_end_matches('=').replace('+', "-").replace('/', "_"));
         let spec = spec.map_err(|error| WrongCall(format!("--cs is not base64: {error}")))?;
         let spec = serde_json::from_slice(&spec).map_err(|error| WrongCall(format!("--cs is not JSON: {error}")))?;
-        Ok(convention::from_spec("--cs", &spec, job, index, has_scheduler)?)
+        Ok(from_spec("--cs", &spec, job, index, has_scheduler)?)
     }
 
     fn worker(&self, assignment: &Assignment, scheduler: &str) -> Result<Command> {
@@ -128,13 +129,13 @@ impl LaunchArgs {
             builder = builder.state(state);
         }
         let http = self.http.clone().unwrap_or_else(|| match assignment.duty {
-            Duty::Scheduler { http_port: Some(0) } => http::OFF.into(),
+            Duty::Scheduler { http_port: Some(0) } => HTTP_OFF.into(),
             Duty::Scheduler { http_port: Some(port) } => join("127.0.0.1", port),
             // Jobs that share a machine have been given different ports, and must not meet on this one.
             _ => join("127.0.0.1", if port == 7400 { 7401 } else { 0 }),
         });
-        let scheduler = builder.start()?;
-        let http = http::start(&http, &scheduler)?;
+        let scheduler = with_http(builder, &http).start()?;
+        let http = scheduler.http_address();
         Ok((scheduler, http))
     }
 
@@ -146,7 +147,7 @@ impl LaunchArgs {
         config = config.drain_timeout(self.drain_timeout).connect_timeout(self.cluster.formation_timeout);
         // Beside a worker, the id and the rank are the worker's.
         if let Duty::Server(_) = assignment.duty {
-            (config.rank, config.node_id) = (assignment.rank, assignment.node_id.clone());
+            config = config.assigned(assignment.rank, assignment.node_id.clone());
         }
         if let Some(limit) = self.memory_limit {
             config = config.memory_limit(limit.as_u64());

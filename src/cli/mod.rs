@@ -1,7 +1,7 @@
 //! The command line. Results go to stdout, and logs and progress to stderr.
 
 mod bench;
-mod http;
+
 mod launch;
 mod logs;
 mod manage;
@@ -13,13 +13,13 @@ mod render;
 mod run;
 mod security;
 mod signals;
-mod trainer;
 
 use std::ffi::OsString;
 use std::io::Write;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use paramesh_trainer::WrongCall;
 
 /// A parameter server whose servers can die, join and leave while it trains.
 #[derive(Parser)]
@@ -44,9 +44,9 @@ enum Command {
     /// Run a server
     Server(nodes::ServerArgs),
     /// Train a linear model or a factorization machine on libsvm, libffm, dummy, CSV or TSV files
-    Train(Box<trainer::TrainArgs>),
+    Train(Box<paramesh_trainer::TrainArgs>),
     /// Print a trained model's probability or value for each row of a file
-    Predict(trainer::PredictArgs),
+    Predict(paramesh_trainer::PredictArgs),
     /// Run a cluster as local processes, with a command as each worker
     Run(run::RunArgs),
     /// Take a role from TensorFlow, MindSpore, Paddle, DMLC, torchrun or Slurm
@@ -58,11 +58,6 @@ enum Command {
     #[command(flatten)]
     Manage(manage::Command),
 }
-
-/// A mistake in the command line that only shows once it has been parsed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct WrongCall(pub String);
 
 /// A worker's command has ended with this code, which becomes this process's.
 #[derive(Debug, thiserror::Error)]
@@ -95,8 +90,8 @@ pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) ->
     let result = security.adopt().and_then(|()| match command {
         Command::Scheduler(args) => nodes::scheduler(args),
         Command::Server(args) => nodes::server(args),
-        Command::Train(args) => trainer::train(*args, json),
-        Command::Predict(args) => trainer::predict(args, json),
+        Command::Train(args) => paramesh_trainer::train(*args, json),
+        Command::Predict(args) => paramesh_trainer::predict(args, json),
         Command::Run(args) => run::run(args, program),
         Command::Launch(args) => launch::launch(args),
         Command::Export(args) => manage::export(args, json),

@@ -11,8 +11,7 @@ use humantime::parse_duration;
 use paramesh::{Admin, Controller, ServerConfig};
 use serde_json::json;
 
-use super::http;
-use super::options::ClusterArgs;
+use super::options::{ClusterArgs, with_http};
 use super::paddle::PaddleArgs;
 use super::print;
 use super::signals::{Signals, Stop, block_on};
@@ -48,9 +47,8 @@ pub fn scheduler(args: SchedulerArgs) -> Result<()> {
         if let Some(state) = &args.state {
             builder = builder.state(state);
         }
-        let scheduler = builder.start()?;
-        let http = http::start(args.http.as_deref().unwrap_or(default_http), &scheduler)?;
-        print(json!({ "listen": scheduler.address(), "http": http, "node_id": "scheduler" }))?;
+        let scheduler = with_http(builder, args.http.as_deref().unwrap_or(default_http)).start()?;
+        print(json!({ "listen": scheduler.address(), "http": scheduler.http_address(), "node_id": "scheduler" }))?;
         let stop = tokio::select! {
             result = scheduler.finished() => return Ok(result?),
             stop = signals.next() => stop,

@@ -118,10 +118,10 @@ impl ClusterArgs {
     }
 }
 
-pub fn dtype(text: &str) -> Result<paramesh::Dtype, &'static str> {
-    match text.to_ascii_lowercase().as_str() {
-        "f32" => Ok(paramesh::Dtype::F32),
-        "bf16" => Ok(paramesh::Dtype::Bf16),
-        _ => Err("expected f32 or bf16"),
-    }
+/// The value of `--http` for no HTTP at all.
+pub const HTTP_OFF: &str = "off";
+
+/// Gives the scheduler the address of `--http`.
+pub fn with_http(builder: SchedulerBuilder, address: &str) -> SchedulerBuilder {
+    if address == HTTP_OFF { builder } else { builder.http(address) }
 }

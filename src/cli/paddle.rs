@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use anyhow::{Result, bail};
 use clap::Args;
 use paramesh::ServerConfig;
+use paramesh::internal::{join, split};
 
 use super::WrongCall;
-use crate::convention::{join, split};
 
 const DEFAULT_PORT: u16 = 20134;
 

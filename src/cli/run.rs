@@ -113,7 +113,7 @@ impl Supervisor {
                 let own = vec![format!("--listen={listen}"), format!("--http={http}"), state];
                 let (process, bound) =
                     self.launcher.start_listening("scheduler", &[cluster.to_flags(), own].concat())?;
-                (*listen, *http) = (bound.listen, bound.http.unwrap_or_else(|| super::http::OFF.into()));
+                (*listen, *http) = (bound.listen, bound.http.unwrap_or_else(|| super::options::HTTP_OFF.into()));
                 process
             }
             Role::Server(id) => {

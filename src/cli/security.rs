@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 use clap::Args;
 
-use crate::security::{FROM_COMMAND_LINE, Given, TLS_VARIABLES};
+use paramesh::internal::{FROM_COMMAND_LINE, Given};
 
 // The variables are not clap's to read: it would show their values in `--help`, and let them conflict with flags.
 #[derive(Args)]
@@ -45,7 +45,5 @@ impl SecurityArgs {
 /// Gives a child process the same settings, where other users cannot read them.
 pub fn pass_on(command: &mut Command) {
     let Some(security) = FROM_COMMAND_LINE.get() else { return };
-    command.env_remove("PARAMESH_TOKEN_FILE").envs(security.token.as_ref().map(|token| ("PARAMESH_TOKEN", token)));
-    let paths = security.tls.iter().flatten().map(|path| std::path::absolute(path).unwrap_or_else(|_| path.clone()));
-    command.envs(TLS_VARIABLES.into_iter().zip(paths)).envs(security.insecure.then_some(("PARAMESH_INSECURE", "1")));
+    command.env_remove("PARAMESH_TOKEN_FILE").envs(security.to_env());
 }

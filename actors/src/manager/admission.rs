@@ -27,14 +27,19 @@ impl Applicant {
 }
 
 impl NodeManager {
-    fn applicant(&mut self, link: u64) -> Option<&mut Applicant> {
+    fn applicant(&mut self, link: paramesh_protocol::LinkId) -> Option<&mut Applicant> {
         match &mut self.visitors.get_mut(&link)?.stage {
             Stage::Applying(applicant) => Some(applicant),
             Stage::Admitted(_) => None,
         }
     }
 
-    pub(super) fn on_probed(&mut self, link: u64, index: usize, answer: Result<ShardId, Closure>) {
+    pub(super) fn on_probed(
+        &mut self,
+        link: paramesh_protocol::LinkId,
+        index: usize,
+        answer: Result<ShardId, Closure>,
+    ) {
         let Some(applicant) = self.applicant(link) else { return };
         let found = applicant.registration.shards.get(index).is_some_and(|shard| answer == Ok(shard.id));
         applicant.answers.insert(index, answer);
@@ -72,7 +77,7 @@ impl NodeManager {
     }
 
     /// Returns whether the node is admitted, or else has to wait.
-    fn judge(&mut self, link: u64, registration: &Registration) -> Result<bool> {
+    fn judge(&mut self, link: paramesh_protocol::LinkId, registration: &Registration) -> Result<bool> {
         let Some(cluster) = &self.cluster else { return Ok(false) };
         let (identity, job) = (&registration.identity, &self.base.setup.job);
         if let Some(other) = registration.job.as_ref().filter(|&other| other != job) {
@@ -106,7 +111,7 @@ impl NodeManager {
         Ok(true)
     }
 
-    fn is_reachable(&mut self, link: u64, registration: &Registration) -> Result<bool> {
+    fn is_reachable(&mut self, link: paramesh_protocol::LinkId, registration: &Registration) -> Result<bool> {
         let (now, timeout) = (self.base.now, self.base.setup.heartbeat_timeout);
         let mut reachable = true;
         for (index, shard) in registration.shards.iter().enumerate() {
@@ -130,7 +135,7 @@ impl NodeManager {
     }
 
     /// A rival that goes on sending heartbeats keeps its place. One whose link has closed is the newcomer's earlier self.
-    fn is_alone(&mut self, link: u64, registration: &Registration) -> Result<bool> {
+    fn is_alone(&mut self, link: paramesh_protocol::LinkId, registration: &Registration) -> Result<bool> {
         let Some(cluster) = &self.cluster else { return Ok(false) };
         let mut rivals: Vec<Node> = cluster.roster.rivals(registration).cloned().collect();
         if registration.identity.role == Role::Worker && registration.claimed_rank.is_none() {

@@ -2,7 +2,6 @@
 //! Nodes learn nothing from it but refusals: the Scheduler tells them of its decisions once they are saved.
 
 mod admission;
-mod roster;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,11 +11,11 @@ use admission::Applicant;
 use paramesh_messages::{
     Ask, Epoch, Heartbeat, Identity, Message, Notice, Reply, Request, Role, ShardId, Stacks, Upcall,
 };
-pub use roster::{MAX_NODES, Node, Roster, Standing};
+use paramesh_protocol::control::{Node, Roster, Standing};
+use paramesh_protocol::probe::{Branch, reached};
 use uuid::Uuid;
 
 use crate::link::OwnedLink;
-use crate::probe::{Branch, reached};
 use crate::supervision::{Base, actor};
 use crate::{Closure, Envelope, Event, Link, Part, Scheduler};
 
@@ -25,11 +24,11 @@ pub struct NodeManager {
     /// `None` until the Scheduler has loaded its state.
     cluster: Option<Recover>,
     /// By link.
-    visitors: BTreeMap<u64, Visitor>,
+    visitors: BTreeMap<paramesh_protocol::LinkId, Visitor>,
     /// By node id, for the nodes that are present.
     pulses: BTreeMap<String, Pulse>,
     /// By link, each with the link of the applicant or the id of the node that it checks on.
-    probes: BTreeMap<u64, (OwnedLink, Probed)>,
+    probes: BTreeMap<paramesh_protocol::LinkId, (OwnedLink, Probed)>,
     ended: bool,
 }
 
@@ -52,7 +51,7 @@ enum Stage {
 }
 
 struct Pulse {
-    link: Option<u64>,
+    link: Option<paramesh_protocol::LinkId>,
     heard_at: Duration,
     /// When it last had a link.
     linked_at: Duration,
@@ -61,7 +60,7 @@ struct Pulse {
 
 #[derive(PartialEq)]
 enum Probed {
-    Applicant(u64, usize),
+    Applicant(paramesh_protocol::LinkId, usize),
     Node(String),
 }
 

@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use paramesh_formats::checkpoint::{Manifest, StoredTable};
 use paramesh_messages::{
     CheckpointInfo, Epoch, Error, Health, Member, Purpose, Rank, RestoreOrder, Result, SaveOrder, ShardId, ShardReport,
 };
+use paramesh_protocol::probe::{Branch, reached};
 use tokio::sync::oneshot;
 
 use super::cluster::{Cluster, Effect};
 use super::operations::{Attempt, Errand, Mode, Operation, Origin, Written};
-use crate::checkpoint::{Manifest, StoredTable};
-use crate::probe::{Branch, reached};
 
 /// The results that are kept for callers who may ask again.
 const KEPT_TICKETS: usize = 8;
@@ -170,8 +170,7 @@ impl Cluster {
         let config = &self.state.view.config;
         let stepping = config.has_sync_tables() && config.seats.iter().any(|seat| seat.member.is_some());
         // The pieces that are done by now were acknowledged before the cut. The others are to be done again.
-        let mut leases = self.state.leases.clone();
-        leases.reclaim(|_| true);
+        let leases = self.state.leases.to_stored();
         let manifest = Manifest {
             step: 0,
             partitions: self.state.view.partitions.len() as u32,
@@ -217,7 +216,7 @@ impl Cluster {
         let (low, high) =
             saved.iter().fold((u64::MAX, 0), |(low, high), file| (low.min(file.steps.0), high.max(file.steps.1)));
         // A piece of data that counts as done must not have pushes that were still held.
-        if (low != high || manifest.leases.last_clock() > low) && view.config.has_sync_tables() {
+        if (low != high || manifest.leases.iter().any(|set| set.clock > low)) && view.config.has_sync_tables() {
             return Ok(Some(None));
         }
         let manifest =
@@ -317,7 +316,8 @@ impl Cluster {
             self.clear_seats(&format!("the cluster was restored from {}", info.url));
         }
         let state = &mut self.state;
-        (state.restored, state.trained, state.chain, state.leases) = (Some(info), false, None, manifest.leases);
+        (state.restored, state.trained, state.chain, state.leases) =
+            (Some(info), false, None, paramesh_protocol::control::Leases::from_stored(manifest.leases));
         state.filling.clear();
     }
 

@@ -7,6 +7,8 @@ use std::time::Duration;
 use paramesh_messages::{
     Config, Epoch, Error, Health, Heartbeat, Notice, Rank, Result, Role, Settings, ShardId, ShardInfo, ShardReport, mix,
 };
+use paramesh_protocol::control::{Node, Standing};
+use paramesh_protocol::probe::{Branch, reached};
 use uuid::Uuid;
 
 use super::asks::Pending;
@@ -16,8 +18,6 @@ use super::placement::Target;
 use super::status::Tally;
 use super::{Options, State};
 use crate::Link;
-use crate::manager::{Node, Standing};
-use crate::probe::{Branch, reached};
 
 pub struct Cluster {
     pub options: Options,

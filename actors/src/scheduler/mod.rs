@@ -7,14 +7,14 @@
 mod asks;
 mod checkpoints;
 mod cluster;
-mod leases;
+
 mod operations;
 mod placement;
-mod planner;
+
 mod scaling;
 mod seats;
 mod stacks;
-mod state;
+
 mod status;
 
 use std::collections::BTreeMap;
@@ -25,13 +25,12 @@ use std::time::Duration;
 use actix::{ActorFutureExt, Addr, AsyncContext, Context, WrapFuture};
 use bytes::Bytes;
 use cluster::{Cluster, Effect};
-pub(crate) use leases::Leases;
 use operations::{Errand, Operator};
 use paramesh_messages::{Admission, Ask, Epoch, Error, Identity, Message, Notice, Result, Role, View, ViewChange};
-pub use state::{OnWorkerLoss, Options, State};
+use paramesh_protocol::control::{OnWorkerLoss, Options, State};
+use paramesh_protocol::probe::{Branch, Bug, planted, reached};
 
 use crate::manager::{Dismiss, Ended, News, NewsItem, Recover};
-use crate::probe::{Branch, Bug, planted, reached};
 use crate::supervision::{Base, actor};
 use crate::{Envelope, Link, NodeManager, Part, StateStore};
 
@@ -44,7 +43,7 @@ pub struct Scheduler {
     cluster: Option<Cluster>,
     session: u64,
     /// By link.
-    listeners: BTreeMap<u64, Listener>,
+    listeners: BTreeMap<paramesh_protocol::LinkId, Listener>,
     saved: Option<(Arc<View>, State)>,
     /// From the view before the saved one, and when that was saved.
     change: Option<(Arc<ViewChange>, Duration)>,
@@ -122,8 +121,9 @@ impl Part for Scheduler {
         self.check_inquiries();
         // Nodes that are between links get a moment to hear of the end.
         if let Some((at, (view, state))) = self.ended_at.zip(self.saved.as_ref()) {
-            let untold =
-                |node: &crate::manager::Node| self.cluster.as_ref().is_some_and(|cluster| !cluster.is_registered(node));
+            let untold = |node: &paramesh_protocol::control::Node| {
+                self.cluster.as_ref().is_some_and(|cluster| !cluster.is_registered(node))
+            };
             let waiting = !self.listeners.is_empty() || state.roster.alive(Role::Server).any(untold);
             if !waiting || self.base.now > at + view.settings.heartbeat_timeout {
                 self.base.exit.finish(view.ended.clone().unwrap_or(Ok(())));
@@ -263,7 +263,7 @@ impl Scheduler {
     }
 
     /// Tells a node whatever the saved state says that it has not heard.
-    fn inform(&mut self, link: u64) {
+    fn inform(&mut self, link: paramesh_protocol::LinkId) {
         let (Some((view, state)), Some(listener)) = (&self.saved, self.listeners.get_mut(&link)) else { return };
         let mut admission = Admission::default();
         if listener.identity.role != Role::Observer && view.ended.is_none() {

@@ -6,13 +6,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use actix::Addr;
+use paramesh_formats::checkpoint::{Directory, Manifest, join, locate};
 use paramesh_messages::{CheckpointInfo, Epoch, Error, Rank, Result};
+use paramesh_protocol::control::Chain;
+use paramesh_protocol::probe::{Branch, reached};
 use tokio::sync::oneshot;
 
 use super::Scheduler;
-use super::state::Chain;
-use crate::checkpoint::{Directory, Manifest, join, locate};
-use crate::probe::{Branch, reached};
 use crate::{Envelope, World};
 
 /// A checkpoint has at most this many deltas on top of a full one.
@@ -30,7 +30,7 @@ pub enum Origin {
 pub enum Operation {
     /// Finds out for a pending resume whether there is anything to resume from.
     Look {
-        link: u64,
+        link: paramesh_protocol::LinkId,
         id: u64,
         url: String,
     },
@@ -58,7 +58,7 @@ pub enum Mode {
 }
 
 pub enum Errand {
-    Found { link: u64, id: u64, found: Result<bool> },
+    Found { link: paramesh_protocol::LinkId, id: u64, found: Result<bool> },
     Write { url: String, name: String, base: Option<Epoch>, at_once: bool, reply: oneshot::Sender<Attempt<Written>> },
     Load { url: String, name: String, manifest: Box<Manifest>, mode: Mode, reply: oneshot::Sender<Attempt<bool>> },
     Saved { origin: Origin, result: Result<(CheckpointInfo, Chain)> },
@@ -132,7 +132,7 @@ impl Operator {
         // Workers at a barrier stand still. Others may or may not be stepping, so both kinds of cut are tried in turn.
         let mut at_once = origin == Origin::Barrier;
         let (name, Written { order, mut manifest, delta }) = loop {
-            let (name, base) = (directory.next_name(&*self.world), chain.as_ref().map(|chain| chain.order));
+            let (name, base) = (directory.next_name(self.world.random()), chain.as_ref().map(|chain| chain.order));
             match self
                 .attempt(|reply| Errand::Write { url: url.into(), name: name.clone(), base, at_once, reply })
                 .await

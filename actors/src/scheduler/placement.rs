@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use paramesh_messages::{Epoch, Health, Holder, PartitionId, Placement, Role, ShardId};
+use paramesh_protocol::control::Node;
+use paramesh_protocol::control::planner::{Planner, Site};
+use paramesh_protocol::probe::{Branch, Bug, planted, reached};
 
 use super::cluster::Cluster;
-use super::planner::{Planner, Site};
-use crate::manager::Node;
-use crate::probe::{Branch, Bug, planted, reached};
 
 /// The copies that one shard may be sending, or receiving, at a time.
 const MOVES_PER_SHARD: usize = 4;

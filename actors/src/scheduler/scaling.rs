@@ -1,11 +1,10 @@
 //! Scaling steps: who is joining or leaving, whether that is allowed, and when it is over. Placement does the moving.
 
 use paramesh_messages::{Error, Health, Member, Result, Role, list};
+use paramesh_protocol::control::{Node, Scaling, Standing};
+use paramesh_protocol::probe::{Branch, reached};
 
 use super::cluster::Cluster;
-use super::state::Scaling;
-use crate::manager::{Node, Standing};
-use crate::probe::{Branch, reached};
 
 impl Cluster {
     /// The live servers that are not leaving.
@@ -45,8 +44,11 @@ impl Cluster {
         if to < present {
             return Err(Error::Refused(format!("there are {present} servers already; `scale-in` removes servers")));
         }
-        if to as usize > crate::manager::MAX_NODES {
-            return Err(Error::Refused(format!("a cluster may have {} nodes, not {to}", crate::manager::MAX_NODES)));
+        if to as usize > paramesh_protocol::control::MAX_NODES {
+            return Err(Error::Refused(format!(
+                "a cluster may have {} nodes, not {to}",
+                paramesh_protocol::control::MAX_NODES
+            )));
         }
         let after = self.state.roster.nodes().map(|node| node.member).max().unwrap_or_default();
         self.announced_at = self.now;

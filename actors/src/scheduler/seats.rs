@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use paramesh_messages::{Error, Role, Seat};
+use paramesh_protocol::control::{Node, Standing};
 
 use super::OnWorkerLoss;
 use super::cluster::Cluster;
-use crate::manager::{Node, Standing};
 
 impl Cluster {
     /// Follows a change in a worker's standing.

@@ -17,7 +17,7 @@ pub struct Inquiry {
     asker: Link,
     id: u64,
     /// The link of the node that is to answer, and its id.
-    node: (u64, String),
+    node: (paramesh_protocol::LinkId, String),
     deadline: Duration,
 }
 

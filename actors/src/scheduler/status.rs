@@ -6,10 +6,9 @@ use paramesh_messages::{
     ClusterState, Consistency, Health, Heartbeat, NodeStatus, PartitionGroup, Placement, Role, Shape, Status, TableDef,
     TableStatus, Traffic, list,
 };
+use paramesh_protocol::control::{Node, Scaling, Standing};
 
 use super::cluster::Cluster;
-use super::state::Scaling;
-use crate::manager::{Node, Standing};
 
 /// What has happened since the scheduler started.
 #[derive(Clone, Default)]

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 
 use actix::Context;
 use paramesh_messages::PartitionId;
+use paramesh_protocol::probe::{Branch, reached};
 
 use super::ParameterShard;
 use crate::Envelope;
-use crate::probe::{Branch, reached};
 
 /// Runs of pages that one tick gives back to the system. Each costs a system call.
 const TRIM_RUNS: usize = 4096;

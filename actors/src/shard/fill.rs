@@ -1,13 +1,10 @@
 //! Scanning snapshots for new copies.
 
 use actix::Context;
-use tokio::time::Instant;
+use paramesh_protocol::shard::{REST, Reader, Replica, Role};
 
 use super::ParameterShard;
-use super::pace::REST;
-use super::replica::{Replica, Role};
 use crate::Envelope;
-use crate::partition::Reader;
 
 pub struct Rested;
 
@@ -17,7 +14,7 @@ impl ParameterShard {
         if self.out.filling.is_empty() || self.is_resting {
             return;
         }
-        self.is_resting = self.pace.must_rest(Instant::now());
+        self.is_resting = self.pace.must_rest(self.started.elapsed());
         if self.is_resting {
             let address = self.base.address.clone();
             tokio::task::spawn_local(async move {
@@ -43,7 +40,7 @@ impl ParameterShard {
                 }
                 partition.scan(Reader::Copy(shard), limits.frame_bytes, &mut self.store);
                 primary.stream(log, partition, &mut self.out);
-                self.out.send_items(&self.view, &mut self.peers, limits.frame_bytes);
+                self.peers.replicate(&self.view, &mut self.out, limits.frame_bytes);
             }
         }
     }

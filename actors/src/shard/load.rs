@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use actix::{Addr, AsyncContext, Context, SpawnHandle, WrapFuture};
 use futures_util::TryStreamExt;
+use paramesh_formats::Storage;
+use paramesh_formats::checkpoint::{Block, CheckpointReader};
 use paramesh_messages::{Epoch, Error, PartitionId, RestoreOrder, Result, Section, TableId};
+use paramesh_protocol::shard::Partition;
 
 use super::ParameterShard;
-use crate::checkpoint::{Block, CheckpointReader};
-use crate::partition::Partition;
-use crate::{Envelope, Storage};
+use crate::Envelope;
 
 pub struct Load {
     order: Arc<RestoreOrder>,

@@ -3,15 +3,10 @@
 mod chores;
 mod fill;
 mod load;
-mod memory;
-mod outgoing;
-mod pace;
-mod primary;
-mod replica;
 mod report;
 mod save;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,22 +14,17 @@ use actix::{Addr, Context};
 use chores::{Chores, Turn};
 use fill::Rested;
 use load::{Load, Loaded};
-pub use memory::Memory;
-use memory::Share;
-use outgoing::Outgoing;
-use pace::Pace;
 use paramesh_messages::{
     Command, Epoch, Error, Matched, Message, Op, PartitionId, Replicated, Reply, Request, ShardId, Verb, View, Write,
 };
-use primary::Primary;
-use replica::{Replica, Role};
+use paramesh_protocol::LinkId;
+use paramesh_protocol::probe::{Branch, Bug, planted, reached};
+use paramesh_protocol::shard::{Memory, Outgoing, Pace, Partition, Primary, Replica, Role, Share, Store};
 pub use report::{CopyDigest, Inspect};
 use save::{Save, Saving};
 use tokio::time::Instant;
 
-use crate::partition::{Partition, Store};
 use crate::peers::Peers;
-use crate::probe::{Branch, Bug, planted, reached};
 use crate::supervision::{Base, actor};
 use crate::{Event, Link, NodeAgent, Part, Priority};
 
@@ -49,7 +39,11 @@ pub struct ParameterShard {
     replicas: Vec<Option<Replica>>,
     store: Store,
     share: Share,
+    /// The links that it has dialed, to its backups.
     peers: Peers,
+    /// The links on which it has been sent requests.
+    links: BTreeMap<LinkId, Link>,
+    started: Instant,
     out: Outgoing,
     /// Partitions that have something new to act on.
     touched: Vec<PartitionId>,
@@ -101,7 +95,9 @@ impl Part for ParameterShard {
             touched: Vec::new(),
             held: VecDeque::new(),
             chores: Chores::default(),
-            pace: Pace::new(Instant::now()),
+            pace: Pace::new(Duration::ZERO),
+            started: Instant::now(),
+            links: BTreeMap::new(),
             is_resting: false,
             takes_copies: false,
             save: None,
@@ -140,7 +136,7 @@ impl Part for ParameterShard {
             }
         }
         self.share.held_bytes = held_bytes;
-        self.pace.count(Instant::now());
+        self.pace.count(self.started.elapsed());
         self.tidy();
         self.check_save(elapsed, context);
         self.flush();
@@ -156,10 +152,11 @@ impl ParameterShard {
     fn on_event(&mut self, event: Event, context: &mut Context<Self>) {
         match event {
             Event::Message(link, Message::ToShard { request: Request::Ping, .. }) => {
-                let waiting_for = self.waiting_for(Some(&link)).into_iter().map(|(rank, _)| rank).collect();
+                let waiting_for = self.waiting_for(Some(link.id())).into_iter().map(|(rank, _)| rank).collect();
                 link.send(Reply::Pong { shard: self.id, waiting_for });
             }
             Event::Message(link, Message::ToShard { to, epoch, request }) if to == self.id => {
+                self.links.entry(link.id()).or_insert_with(|| link.clone());
                 self.request(link, epoch, request);
             }
             Event::Message(link, Message::FromShard(reply)) => self.reply(&link, reply),
@@ -178,10 +175,11 @@ impl ParameterShard {
             Event::Message(link, _) => link.close(),
             Event::Closed(link, closure) => {
                 self.peers.closed(&link, closure);
+                self.links.remove(&link.id());
                 self.held.retain(|(from, ..)| *from != link);
                 for replica in self.replicas.iter_mut().flatten() {
                     if let Role::Primary(primary) = &mut replica.role {
-                        primary.forget(&link);
+                        primary.forget(link.id());
                     }
                 }
             }
@@ -206,9 +204,9 @@ impl ParameterShard {
                     match self.replicas.get_mut(read.partition.index()) {
                         Some(Some(Replica { role: Role::Primary(primary), log, .. })) if primary.term <= epoch => {
                             self.touched.extend((!log.entries.is_empty()).then_some(read.partition));
-                            primary.read(&link, read, &mut self.out);
+                            primary.read(link.id(), read, &mut self.out);
                         }
-                        _ => self.out.moved(&link),
+                        _ => self.out.moved(link.id()),
                     }
                 }
             }
@@ -223,11 +221,11 @@ impl ParameterShard {
         let Some(Some(Replica { role: Role::Primary(primary), log, partition, .. })) =
             self.replicas.get_mut(id.index())
         else {
-            return self.out.moved(link);
+            return self.out.moved(link.id());
         };
         // A sender that does not know of this term will send all its writes again, in order, once it does.
         if primary.term > epoch {
-            return self.out.moved(link);
+            return self.out.moved(link.id());
         }
         if let Op::Rows(Verb::Push | Verb::Assign | Verb::Load | Verb::Whole(_), blob) = &write.op {
             let full_backup = || primary.followers().find(|&shard| self.peers.get(shard).is_some_and(|peer| peer.full));
@@ -239,7 +237,7 @@ impl ParameterShard {
                 write.op = Op::Refuse(Box::new(Error::Refused(error)));
             }
         }
-        log.append(primary.term, Command::Write(write), Some(link.clone()));
+        log.append(primary.term, Command::Write(write), Some(link.id()));
         self.touched.push(id);
     }
 
@@ -249,7 +247,7 @@ impl ParameterShard {
         let mine = placement.holder(self.id).is_some_and(|holder| holder.since == since);
         if !mine || placement.term != term && !planted(Bug::NoFencing) {
             reached(Branch::StaleTermFenced);
-            self.out.moved(link);
+            self.out.moved(link.id());
             return None;
         }
         if Replica::is_superseded(self.replicas[id.index()].as_ref(), &item) {
@@ -325,7 +323,7 @@ impl ParameterShard {
         loaded.into_values().for_each(|partition| partition.release(&mut self.store.arena));
         self.peers.retain(&self.primaries().flat_map(|(_, primary)| primary.followers()).collect());
         let joining = || view.partitions.iter().filter_map(|placement| placement.joining);
-        self.pace.follow(Instant::now(), self.primaries().count(), joining().next().is_some());
+        self.pace.follow(self.started.elapsed(), self.primaries().count(), joining().next().is_some());
         self.takes_copies = joining().any(|holder| holder.shard == self.id);
         self.follow_save_order(context);
         std::mem::take(&mut self.held)
@@ -353,8 +351,9 @@ impl ParameterShard {
             }
         }
         self.touched.clear();
-        self.out.send_items(&self.view, &mut self.peers, self.base.limits.frame_bytes);
-        self.out.send_replies(&self.view, &self.replicas, &mut self.store);
+        self.peers.replicate(&self.view, &mut self.out, self.base.limits.frame_bytes);
+        let mut reply = |link, reply| _ = self.links.get(&link).inspect(|link| link.send(reply));
+        self.out.send_replies(&self.view, &self.replicas, &mut self.store, &mut reply);
         self.fill_copies();
         self.feed_save();
         self.share.publish(&self.store.arena);

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use actix::Context;
 use paramesh_messages::{Epoch, PartitionId, Rank, ShardId, ShardReport, Step};
+use paramesh_protocol::LinkId;
+use paramesh_protocol::shard::Partition;
 use tokio::sync::oneshot;
 
 use super::ParameterShard;
+use crate::Envelope;
 use crate::agent::Report;
-use crate::partition::Partition;
-use crate::{Envelope, Link};
 
 /// The most late workers that a shard names, so that a heartbeat does not grow with their number (BOUND).
 const NAMED_RANKS: usize = 8;
@@ -47,7 +48,7 @@ pub struct CopyDigest {
 
 impl ParameterShard {
     /// The slowest ranks that parked requests wait for, with their clocks.
-    pub(super) fn waiting_for(&self, link: Option<&Link>) -> Vec<(Rank, Step)> {
+    pub(super) fn waiting_for(&self, link: Option<LinkId>) -> Vec<(Rank, Step)> {
         let awaited = self.primaries().filter_map(|(replica, primary)| Some((replica, primary.steps_awaited(link)?)));
         let mut behind: Vec<_> = awaited.flat_map(|(replica, steps)| replica.partition.behind(steps)).collect();
         behind.sort_unstable_by_key(|&(rank, step)| (step, rank));

@@ -6,13 +6,13 @@
 use std::time::Duration;
 
 use actix::{Addr, AsyncContext, Context, SpawnHandle, WrapFuture};
+use paramesh_formats::checkpoint::{Block, BlockWriter};
 use paramesh_messages::{Epoch, Error, FileEntry, PartitionId, Result, SavedFile, Step};
+use paramesh_protocol::shard::Reader;
 use tokio::sync::oneshot;
 
 use super::ParameterShard;
 use crate::Envelope;
-use crate::checkpoint::{Block, BlockWriter};
-use crate::partition::Reader;
 
 pub struct Save {
     id: Epoch,

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use futures_util::StreamExt;
 use futures_util::future::{FutureExt, LocalBoxFuture};
 use futures_util::stream::FuturesUnordered;
-use paramesh::{Consistency, Error, Job, Result};
+use paramesh_runtime::{Consistency, Error, Job, Result};
 
 use super::ledger::Ledger;
 use super::scratch::Scratch;
@@ -86,7 +86,7 @@ impl Workload {
                 _ => {}
             }
         }
-        sim.until(|status| status.nodes.iter().all(|node| node.role != paramesh::Role::Worker || !node.alive))
+        sim.until(|status| status.nodes.iter().all(|node| node.role != paramesh_runtime::Role::Worker || !node.alive))
             .await
             .map(drop)
     }

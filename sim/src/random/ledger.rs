@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use paramesh::{Consistency, Job, Result, Sgd, Table};
+use paramesh_runtime::{Consistency, Job, Result, Sgd, Table};
 
 use crate::Sim;
 
@@ -59,7 +59,7 @@ impl Ledger {
         for (id, impatient, pending) in sent {
             match pending.await {
                 Ok(()) => self.pushes.borrow_mut()[id].acknowledged = Some(self.sim.now()),
-                Err(paramesh::Error::OutcomeUnknown(_)) if impatient => {}
+                Err(paramesh_runtime::Error::OutcomeUnknown(_)) if impatient => {}
                 Err(error) => return Err(error),
             }
         }

@@ -10,8 +10,8 @@ mod steady;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use paramesh::OnWorkerLoss;
 use paramesh_messages::Schedule;
+use paramesh_runtime::OnWorkerLoss;
 
 use crate::nemesis::{Fault, Nemesis};
 use crate::{Report, Sim};

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::try_join_all;
-use paramesh::{Adagrad, Adam, Consistency, Dtype, Init, Job, Push, Reduce, Result, Sgd, Table};
 use paramesh_messages::{Declaration, Shape, Step, mix};
+use paramesh_runtime::{Adagrad, Adam, Consistency, Dtype, Init, Job, Push, Reduce, Result, Sgd, Table};
 
 use super::plain::PlainTable;
 use crate::Sim;

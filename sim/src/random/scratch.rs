@@ -1,6 +1,6 @@
 //! Asynchronous tables with every feature on. What they hold depends on timing, so only their copies are compared (SAME).
 
-use paramesh::{Adam, Dtype, Job, Result, Table};
+use paramesh_runtime::{Adam, Dtype, Job, Result, Table};
 
 use crate::Sim;
 

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use paramesh::{Consistency, Job, Result};
+use paramesh_runtime::{Consistency, Job, Result};
 
 use super::CHECKPOINTS;
 use super::ledger::Ledger;

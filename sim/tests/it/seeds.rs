@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use paramesh_actors::probe::{Bug, plant};
+use paramesh_protocol::probe::{Bug, plant};
 use paramesh_sim::{branches, run_seed};
 use serde_json::Value;
 

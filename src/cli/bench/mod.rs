@@ -36,7 +36,7 @@ pub struct BenchArgs {
     #[arg(long, value_name = "N")]
     rows: Option<usize>,
     /// How the table stores its weights, in the workloads that are made from sparse16
-    #[arg(long, value_name = "f32|bf16", default_value = "f32", value_parser = super::options::dtype)]
+    #[arg(long, value_name = "f32|bf16", default_value = "f32", value_parser = paramesh_trainer::parse_dtype)]
     dtype: paramesh::Dtype,
     /// In failover, stop the server with SIGSTOP rather than kill it
     #[arg(long)]

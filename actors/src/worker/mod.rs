@@ -1,0 +1,360 @@
+//! The WorkerClient: it routes a worker's calls, numbers its writes, and sends again whatever a failure swallowed.
+
+mod call;
+mod deadlines;
+mod meter;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+
+use actix::{AsyncContext, Context, WrapFuture};
+pub use call::{Call, Chunk, Progress, Work};
+use futures_util::future::LocalBoxFuture;
+pub(crate) use meter::Meter;
+use meter::Timing;
+use paramesh_messages::{
+    Admission, Author, Error, Message, Op, PartitionId, Read, ReadId, Reply, Request, ShardId, View, Write, Written,
+};
+use paramesh_protocol::probe::{Branch, reached};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use crate::peers::Peers;
+use crate::supervision::{Base, actor};
+use crate::{Event, Link, Part, World};
+
+pub struct WorkerClient {
+    base: Base<Self>,
+    view: Arc<View>,
+    admission: Option<Admission>,
+    peers: Peers,
+    /// By partition.
+    lanes: Vec<Lane>,
+    /// Chunks that are not yet answered, by their number. They are bounded by the worker's budget.
+    flights: BTreeMap<u64, Flight>,
+    next_flight: u64,
+    awaiting: Vec<AwaitReady>,
+    meter: Meter,
+}
+
+/// The client's newest view, for callers to group their pieces by.
+#[derive(Clone, Default)]
+pub struct SharedView(Arc<RwLock<Arc<View>>>);
+
+impl SharedView {
+    pub fn get(&self) -> Arc<View> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+/// The writes to one partition that are not yet answered, in order.
+#[derive(Default)]
+struct Lane {
+    /// The sequence number of the first.
+    settled: u64,
+    /// `None` once answered. Each has the number of its flight.
+    writes: VecDeque<Option<(Op, u64)>>,
+}
+
+struct Flight {
+    call: Arc<dyn Progress>,
+    _permit: Option<OwnedSemaphorePermit>,
+    /// Each with whether it is still unanswered.
+    partitions: Vec<(PartitionId, bool)>,
+    /// The same pieces, if they are reads.
+    reads: Vec<Read>,
+    unanswered: usize,
+    changes_rows: bool,
+    started: Duration,
+    timeout: Duration,
+    timing: Option<Timing>,
+}
+
+/// Answered when the node is admitted and the partitions are placed and, if `formed`, every node has come.
+pub struct AwaitReady {
+    pub formed: bool,
+    pub reply: oneshot::Sender<Admission>,
+}
+
+/// Runs a task on the client's thread, where storage can be reached.
+pub struct Run(pub Box<dyn FnOnce(Rc<dyn World>) -> LocalBoxFuture<'static, ()> + Send>);
+
+actor!(WorkerClient {
+    Event => on_event,
+    Arc<View> => on_view,
+    Admission => on_admission,
+    AwaitReady => on_await_ready,
+    Chunk => on_chunk,
+    Run => on_run,
+    Meter => on_meter,
+});
+
+impl Part for WorkerClient {
+    const NAME: &str = "worker's client";
+    type Setup = SharedView;
+
+    fn new(base: Base<Self>) -> Self {
+        if base.attempt > 1 {
+            // Its sequence numbers are gone, so it cannot go on as the same member.
+            base.exit.finish(Err(Error::Failed(
+                "this worker's client panicked; a new worker can take over its rank".into(),
+            )));
+        }
+        WorkerClient {
+            view: Arc::default(),
+            admission: None,
+            peers: Peers::new(base.world.clone(), base.address.clone().recipient()),
+            lanes: Vec::new(),
+            flights: BTreeMap::new(),
+            next_flight: 0,
+            awaiting: Vec::new(),
+            meter: Meter::default(),
+            base,
+        }
+    }
+
+    fn base(&mut self) -> &mut Base<Self> {
+        &mut self.base
+    }
+
+    fn tick(&mut self, elapsed: Duration, _: &mut Context<Self>) {
+        let written = self.view.partitions.iter().zip(&self.lanes).filter(|(_, lane)| !lane.writes.is_empty());
+        let read = self.flights.values().flat_map(Flight::open).map(|id| &self.view.partitions[id.index()]);
+        let owing = written.map(|(placement, _)| placement).chain(read).map(|placement| placement.primary()).collect();
+        let lost = self.peers.tick(&self.view, elapsed, &owing);
+        if !lost.is_empty() {
+            let view = self.view.clone();
+            self.resend(|id| lost.contains(&view.partitions[id.index()].primary()));
+        }
+        self.check_deadlines();
+    }
+}
+
+impl Flight {
+    fn open(&self) -> impl Iterator<Item = PartitionId> {
+        self.partitions.iter().filter(|(_, open)| *open).map(|(id, _)| *id)
+    }
+}
+
+/// Pieces on their way out, grouped by the primary that gets them.
+struct Frames<T>(BTreeMap<ShardId, Vec<(Vec<T>, usize)>>);
+
+impl<T> Frames<T> {
+    fn new() -> Self {
+        Frames(BTreeMap::new())
+    }
+
+    fn add(&mut self, shard: ShardId, piece: T, bytes: usize, frame_bytes: usize) {
+        let frames = self.0.entry(shard).or_default();
+        match frames.last_mut().filter(|(_, total)| *total < 2 * frame_bytes) {
+            Some((pieces, total)) => {
+                pieces.push(piece);
+                *total += bytes;
+            }
+            None => frames.push((vec![piece], bytes)),
+        }
+    }
+
+    fn send(self, view: &View, peers: &mut Peers, request: fn(Vec<T>) -> Request) {
+        for (shard, frames) in self.0 {
+            frames.into_iter().for_each(|(pieces, _)| _ = peers.send(view, shard, request(pieces)));
+        }
+    }
+}
+
+impl WorkerClient {
+    fn add_write(&self, frames: &mut Frames<(PartitionId, Write)>, id: PartitionId, offset: usize) {
+        let (lane, admission) = (&self.lanes[id.index()], self.admission.unwrap_or_default());
+        let Some((op, _)) = &lane.writes[offset] else { return };
+        let author = Author { rank: admission.rank, member: admission.member };
+        let write = Write { author, sequence: lane.settled + offset as u64, settled: lane.settled, op: op.clone() };
+        let bytes = 64 + op.blob().map_or(0, |blob| blob.len());
+        frames.add(self.view.partitions[id.index()].primary(), (id, write), bytes, self.base.limits.frame_bytes);
+    }
+
+    fn add_read(&self, frames: &mut Frames<Read>, read: &Read) {
+        let bytes = 64 + read.query.blob().map_or(0, |blob| blob.len());
+        frames.add(
+            self.view.partitions[read.partition.index()].primary(),
+            read.clone(),
+            bytes,
+            self.base.limits.frame_bytes,
+        );
+    }
+
+    fn on_chunk(&mut self, Chunk { call, work, permit, timeout }: Chunk, _: &mut Context<Self>) {
+        let (partitions, changes_rows): (Vec<_>, _) = match &work {
+            Work::Write(ops) => (ops.iter().map(|op| (op.0, true)).collect(), matches!(ops[0].1, Op::Rows(..))),
+            Work::Read(reads) => (reads.iter().map(|read| (read.0, true)).collect(), false),
+        };
+        if partitions.iter().any(|(id, _)| id.index() >= self.lanes.len()) {
+            return call.fail(restored());
+        }
+        let (number, unanswered, started) = (self.next_flight, partitions.len(), self.base.next_tick());
+        self.next_flight += 1;
+        let timeout = timeout.unwrap_or(self.view.settings.step_timeout);
+        let mut flight = Flight {
+            call,
+            _permit: permit,
+            partitions,
+            reads: Vec::new(),
+            unanswered,
+            changes_rows,
+            started,
+            timeout,
+            timing: Timing::start(&work),
+        };
+        match work {
+            Work::Write(ops) => {
+                let mut frames = Frames::new();
+                for (id, op) in ops {
+                    self.lanes[id.index()].writes.push_back(Some((op, number)));
+                    self.add_write(&mut frames, id, self.lanes[id.index()].writes.len() - 1);
+                }
+                frames.send(&self.view, &mut self.peers, Request::Write);
+            }
+            Work::Read(reads) => {
+                let read = |((partition, after, query), piece)| Read {
+                    id: ReadId { chunk: number, piece },
+                    partition,
+                    after,
+                    query,
+                };
+                flight.reads = reads.into_iter().zip(0..).map(read).collect();
+                let mut frames = Frames::new();
+                flight.reads.iter().for_each(|read| self.add_read(&mut frames, read));
+                frames.send(&self.view, &mut self.peers, Request::Read);
+            }
+        }
+        self.flights.insert(number, flight);
+    }
+
+    /// Sends again all that the `chosen` partitions have not answered.
+    fn resend(&mut self, chosen: impl Fn(PartitionId) -> bool) {
+        let (mut writes, mut reads) = (Frames::new(), Frames::new());
+        for id in PartitionId::all(self.lanes.len()).filter(|&id| chosen(id)) {
+            (0..self.lanes[id.index()].writes.len()).for_each(|offset| self.add_write(&mut writes, id, offset));
+        }
+        for (read, &(id, open)) in self.flights.values().flat_map(|flight| flight.reads.iter().zip(&flight.partitions))
+        {
+            if open && chosen(id) {
+                self.add_read(&mut reads, read);
+            }
+        }
+        writes.send(&self.view, &mut self.peers, Request::Write);
+        reads.send(&self.view, &mut self.peers, Request::Read);
+    }
+
+    fn on_event(&mut self, event: Event, context: &mut Context<Self>) {
+        match event {
+            Event::Message(link, Message::FromShard(reply)) => self.on_reply(&link, reply),
+            Event::Message(link, Message::WantView) => link.send(Message::View(self.view.clone())),
+            Event::Message(_, Message::View(view)) => {
+                if view.supersedes(&self.view) {
+                    reached(Branch::ViewFromPeer);
+                    self.on_view(view, context);
+                }
+            }
+            Event::Message(link, _) => link.close(),
+            Event::Closed(link, closure) => self.peers.closed(&link, closure),
+        }
+    }
+
+    fn on_reply(&mut self, link: &Link, mut reply: Reply) {
+        if self.peers.heard(link, &mut reply).is_none() {
+            return;
+        }
+        match reply {
+            Reply::Written(written) => written.into_iter().for_each(|written| _ = self.on_written(written)),
+            Reply::Read(answers) => {
+                for (ReadId { chunk, piece }, answer) in answers {
+                    self.settle(chunk, |_| Some(piece as usize), |call, partition| call.read(partition, answer));
+                }
+            }
+            Reply::Moved(epoch) if epoch > self.view.epoch => link.send(Message::WantView),
+            _ => {}
+        }
+    }
+
+    fn on_written(&mut self, Written { partition, sequence, refusal }: Written) -> Option<()> {
+        let lane = self.lanes.get_mut(partition.index())?;
+        let (_, flight) = lane.writes.get_mut(sequence.checked_sub(lane.settled)? as usize)?.take()?;
+        while lane.writes.front().is_some_and(Option::is_none) {
+            lane.writes.pop_front();
+            lane.settled += 1;
+        }
+        let piece = |flight: &Flight| flight.partitions.binary_search_by_key(&partition, |(id, _)| *id).ok();
+        self.settle(flight, piece, |call, _| call.written(refusal.map(|refusal| *refusal)))
+    }
+
+    /// Answers one piece of a flight, unless it has been.
+    fn settle(
+        &mut self,
+        number: u64,
+        piece: impl FnOnce(&Flight) -> Option<usize>,
+        answer: impl FnOnce(&dyn Progress, PartitionId),
+    ) -> Option<()> {
+        let flight = self.flights.get_mut(&number)?;
+        let piece = piece(flight)?;
+        let (partition, open) = flight.partitions.get_mut(piece).filter(|(_, open)| *open)?;
+        *open = false;
+        flight.unanswered -= 1;
+        if let Some(timing) = flight.timing.take_if(|_| flight.unanswered == 0) {
+            self.meter.record(timing);
+        }
+        answer(&*flight.call, *partition);
+        if flight.unanswered == 0 {
+            self.flights.remove(&number);
+        }
+        Some(())
+    }
+
+    fn on_view(&mut self, view: Arc<View>, _: &mut Context<Self>) {
+        if !view.supersedes(&self.view) {
+            return;
+        }
+        let old = std::mem::replace(&mut self.view, view.clone());
+        *self.base.setup.0.write().unwrap_or_else(PoisonError::into_inner) = view.clone();
+        if view.born == old.born {
+            self.resend(|id| view.partitions[id.index()].term != old.partitions[id.index()].term);
+            self.peers.retain(&view.partitions.iter().map(|placement| placement.primary()).collect());
+            self.check_deadlines();
+        } else {
+            // Sequence numbers start again, so late answers on the old links must not be heard.
+            self.peers.retain(&Default::default());
+            std::mem::take(&mut self.flights).into_values().for_each(|flight| flight.call.fail(restored()));
+            self.lanes = view.partitions.iter().map(|_| Lane::default()).collect();
+        }
+        self.answer_awaiting();
+    }
+
+    fn on_admission(&mut self, admission: Admission, _: &mut Context<Self>) {
+        self.admission.get_or_insert(admission);
+        self.answer_awaiting();
+    }
+
+    fn on_await_ready(&mut self, awaiting: AwaitReady, _: &mut Context<Self>) {
+        self.awaiting.push(awaiting);
+        self.answer_awaiting();
+    }
+
+    fn answer_awaiting(&mut self) {
+        if let Some(admission) = self.admission.filter(|_| !self.view.partitions.is_empty()) {
+            let ready = self.awaiting.extract_if(.., |awaiting| self.view.formed || !awaiting.formed);
+            ready.for_each(|awaiting| _ = awaiting.reply.send(admission));
+        }
+    }
+
+    fn on_meter(&mut self, meter: Meter, _: &mut Context<Self>) {
+        self.meter = meter;
+    }
+
+    fn on_run(&mut self, Run(task): Run, context: &mut Context<Self>) {
+        context.spawn(task(self.base.world.clone()).into_actor(self));
+    }
+}
+
+fn restored() -> Error {
+    Error::Evicted("the cluster was restored from a checkpoint during this call".into())
+}

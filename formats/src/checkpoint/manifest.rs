@@ -1,0 +1,121 @@
+//! The manifest, which is written last: a checkpoint exists once it has one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use paramesh_messages::{
+    CheckpointInfo, Declaration, Error, FileEntry, MAX_PARTITIONS, Member, Rank, Result, Step, TableId,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::directory::{join, number_of};
+use crate::Storage;
+
+const FORMAT: &str = "paramesh-checkpoint";
+const VERSION: u32 = 1;
+/// Steps and counts of updates are below this, so that counting on from them cannot overflow.
+pub(super) const COUNT_LIMIT: u64 = 1 << 62;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    pub step: Step,
+    pub partitions: u32,
+    /// The checkpoints that this one is a delta on, oldest first.
+    pub bases: Vec<String>,
+    pub tables: Vec<StoredTable>,
+    pub files: Vec<FileEntry>,
+    pub states: BTreeMap<Rank, String>,
+    pub leases: Vec<StoredLeaseSet>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StoredTable {
+    /// What its blocks are tagged with.
+    pub id: TableId,
+    /// Its rows are in the order of an index with this salt, and load fastest into one.
+    pub salt: u64,
+    pub declared: Declaration,
+}
+
+/// The progress of one set of data leases. The pieces below `next` are done, except those in `returned`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct StoredLeaseSet {
+    pub name: String,
+    pub count: u64,
+    pub next: u64,
+    pub returned: Vec<u64>,
+    /// Always empty, as is `resting`. Version 1 of the format has both fields.
+    pub held: Vec<(Member, u64)>,
+    #[serde(default)]
+    pub resting: Vec<Member>,
+    /// The highest clock at which a piece was done.
+    #[serde(default)]
+    pub clock: Step,
+}
+
+/// The checksum covers the text of `checkpoint` as it stands in the file.
+#[derive(Serialize, Deserialize)]
+struct Sealed<'a> {
+    format: &'a str,
+    version: u32,
+    crc32: u32,
+    #[serde(borrow)]
+    checkpoint: &'a RawValue,
+}
+
+pub fn manifest_path(name: &str) -> String {
+    format!("{name}/manifest.json")
+}
+
+pub fn damaged(url: &str, path: &str, problem: impl std::fmt::Display) -> Error {
+    Error::Refused(format!("cannot load {}: {problem}", join(url, path)))
+}
+
+impl Manifest {
+    pub async fn write(&self, storage: &dyn Storage, name: &str) -> Result<()> {
+        let text = serde_json::to_string_pretty(self).and_then(RawValue::from_string).expect("a manifest is JSON");
+        let sealed = Sealed {
+            format: FORMAT,
+            version: VERSION,
+            crc32: crc32fast::hash(text.get().as_bytes()),
+            checkpoint: &text,
+        };
+        let mut file = storage.create(&manifest_path(name));
+        file.write(serde_json::to_vec(&sealed).expect("a manifest is JSON").into()).await?;
+        file.finish().await
+    }
+
+    pub async fn read(storage: &dyn Storage, url: &str, name: &str) -> Result<Manifest> {
+        let path = manifest_path(name);
+        let size = storage.size(&path).await?.ok_or_else(|| damaged(url, &path, "it is missing"))?;
+        let bytes = if size == 0 { Default::default() } else { storage.read(&path, 0..size).await? };
+        Manifest::parse(&bytes).map_err(|problem| damaged(url, &path, problem))
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Manifest, String> {
+        let malformed = |error: serde_json::Error| format!("it is malformed or cut short ({error})");
+        let sealed: Sealed<'_> = serde_json::from_slice(bytes).map_err(malformed)?;
+        if (sealed.format, sealed.version) != (FORMAT, VERSION) {
+            return Err(format!(
+                "it is {} version {}, and this release reads version {VERSION}",
+                sealed.format, sealed.version
+            ));
+        }
+        if crc32fast::hash(sealed.checkpoint.get().as_bytes()) != sealed.crc32 {
+            return Err("its checksum does not match".into());
+        }
+        let manifest: Manifest = serde_json::from_str(sealed.checkpoint.get()).map_err(malformed)?;
+        manifest.tables.iter().try_for_each(|table| table.declared.check()).map_err(|error| error.to_string())?;
+        let sound = (1..=MAX_PARTITIONS).contains(&(manifest.partitions as usize))
+            && manifest.step < COUNT_LIMIT
+            && BTreeSet::from_iter(manifest.tables.iter().map(|table| table.id)).len() == manifest.tables.len()
+            && manifest.bases.iter().all(|base| number_of(base).is_some())
+            && manifest.files.iter().all(|file| !file.name.contains('/') && file.index_offset < file.bytes);
+        if sound { Ok(manifest) } else { Err("its step, partitions, tables, bases or files are out of range".into()) }
+    }
+
+    pub fn info(&self, url: &str, name: &str) -> CheckpointInfo {
+        let bytes = self.files.iter().map(|file| file.bytes).sum();
+        CheckpointInfo { url: join(url, name), step: self.step, bytes, states: self.states.clone() }
+    }
+}

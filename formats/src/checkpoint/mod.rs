@@ -1,0 +1,13 @@
+//! The checkpoint format, which `docs/checkpoint-format.md` specifies, and the directory that holds checkpoints.
+
+mod blocks;
+mod directory;
+mod manifest;
+mod reader;
+
+pub use blocks::BlockWriter;
+pub use blocks::{Block, BlockKind};
+pub use directory::{Directory, join};
+pub use directory::{Location, locate};
+pub use manifest::{Manifest, StoredLeaseSet, StoredTable};
+pub use reader::{CheckpointReader, StoredRows};

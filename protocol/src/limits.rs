@@ -1,0 +1,33 @@
+//! The sizes and periods that the rules work with.
+
+use std::time::Duration;
+
+/// Sizes and periods that the simulator shrinks, to reach the cases at their edges.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    /// How often each actor checks its deadlines.
+    pub tick: Duration,
+    /// Calls and snapshots are cut into frames of about this size, which stay in the cache and can be pipelined.
+    pub frame_bytes: usize,
+    /// What a worker may have unanswered. At the bound, its calls wait.
+    pub budget_bytes: usize,
+    /// What a primary may have unanswered on its link to a new copy. At the bound, the snapshot waits.
+    pub window_bytes: usize,
+    /// Old rows that a shard may hold for a checkpoint. At the bound, writes wait.
+    pub backlog_bytes: usize,
+    /// Removed keys that a partition remembers for the next delta. Past the bound, it is saved in full.
+    pub removed_keys: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Limits {
+            tick: Duration::from_millis(64),
+            frame_bytes: 256 << 10,
+            budget_bytes: 16 << 20,
+            window_bytes: 128 << 10,
+            backlog_bytes: 32 << 20,
+            removed_keys: 1 << 16,
+        }
+    }
+}

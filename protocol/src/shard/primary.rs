@@ -1,0 +1,278 @@
+//! What a copy does as primary: it numbers entries, streams them to the others, fills new copies, and answers workers.
+
+use paramesh_messages::{
+    Blob, Command, Epoch, Holder, Item, Matched, PartitionId, Placement, Read, Replicated, ShardId, SnapshotPart, Step,
+    View, Written,
+};
+
+use super::outgoing::Outgoing;
+use super::partition::{Partition, Reader, Store};
+use super::replica::Log;
+use crate::LinkId;
+use crate::probe::{Branch, Bug, planted, reached};
+
+pub struct Primary {
+    id: PartitionId,
+    pub term: Epoch,
+    followers: Vec<Follower>,
+    /// The last config that it logged, and that entry's number. Reads wait for it, and so also for whatever an earlier
+    /// primary acknowledged (FRESH).
+    configured: (Epoch, u64),
+    /// Bounded by what the workers may have unanswered.
+    parked: Vec<(LinkId, Parked)>,
+    /// The step at which they were last looked at, if reads were allowed.
+    parked_at: Option<Step>,
+}
+
+enum Parked {
+    Read(Read),
+    Written { after: Step, written: Written },
+}
+
+impl Parked {
+    fn after(&self) -> Step {
+        match self {
+            Parked::Read(Read { after, .. }) | Parked::Written { after, .. } => *after,
+        }
+    }
+}
+
+struct Follower {
+    holder: Holder,
+    stage: Stage,
+    sent: u64,
+    matched: u64,
+    /// The last committed number that it was told.
+    told: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// Its snapshot will be taken when this entry is applied. Until then nothing waits for it.
+    Marked(u64),
+    Filling(u64),
+    /// The snapshot's end is sent.
+    Ending,
+    Complete,
+}
+
+impl Follower {
+    fn is_awaited(&self) -> bool {
+        !matches!(self.stage, Stage::Marked(_))
+    }
+}
+
+impl Primary {
+    pub fn new(id: PartitionId, placement: &Placement, log: &Log) -> Primary {
+        if !log.entries.is_empty() {
+            reached(Branch::PromotedWithTail);
+        }
+        let (sent, matched) = (log.applied, log.applied);
+        let follower = |&holder| Follower { holder, stage: Stage::Complete, sent, matched, told: 0 };
+        let followers = placement.copies[1..].iter().map(follower).collect();
+        Primary {
+            id,
+            term: placement.term,
+            followers,
+            configured: Default::default(),
+            parked: Vec::new(),
+            parked_at: None,
+        }
+    }
+
+    /// Follows a view in which it is still the primary.
+    pub fn follow(&mut self, view: &View, log: &mut Log, partition: &mut Partition) {
+        let placement = &view.partitions[self.id.index()];
+        self.followers.retain(|follower| {
+            let kept = placement.holder(follower.holder.shard) == Some(follower.holder);
+            if !kept {
+                partition.end_snapshot(Reader::Copy(follower.holder.shard));
+            }
+            kept
+        });
+        if self.configured.0 < view.config.version {
+            self.configured =
+                (view.config.version, log.append(self.term, Command::Configure(view.config.clone()), None));
+            self.parked_at = None;
+        }
+        if let Some(holder) =
+            placement.joining.filter(|&holder| self.followers.iter().all(|known| known.holder != holder))
+        {
+            let stage = Stage::Marked(log.append(self.term, Command::Mark, None));
+            self.followers.push(Follower { holder, stage, sent: 0, matched: 0, told: 0 });
+        }
+    }
+
+    pub fn followers(&self) -> impl Iterator<Item = ShardId> {
+        self.followers.iter().map(|follower| follower.holder.shard)
+    }
+
+    /// The followers that have not confirmed all that they were sent.
+    pub fn owing(&self) -> impl Iterator<Item = ShardId> {
+        let owes = |follower: &&Follower| follower.stage != Stage::Complete || follower.matched < follower.sent;
+        self.followers.iter().filter(owes).map(|follower| follower.holder.shard)
+    }
+
+    pub fn has_filled(&self, holder: Holder) -> bool {
+        self.followers.iter().any(|follower| follower.holder == holder && follower.stage == Stage::Complete)
+    }
+
+    /// The new copy whose snapshot is being scanned.
+    pub fn filling(&self) -> Option<ShardId> {
+        let filling = self.followers.iter().find(|follower| matches!(follower.stage, Stage::Filling(_)));
+        filling.map(|follower| follower.holder.shard)
+    }
+
+    pub fn waiters(&self) -> impl Iterator<Item = LinkId> {
+        self.parked.iter().map(|(link, _)| *link)
+    }
+
+    /// The most steps that a parked request needs, of those from `link` or from anyone.
+    pub fn steps_awaited(&self, link: Option<LinkId>) -> Option<Step> {
+        let parked = self.parked.iter().filter(|(from, _)| link.is_none_or(|link| link == *from));
+        parked.map(|(_, parked)| parked.after()).max()
+    }
+
+    pub fn forget(&mut self, link: LinkId) {
+        self.parked.retain(|(from, _)| *from != link);
+    }
+
+    pub fn read(&mut self, link: LinkId, read: Read, out: &mut Outgoing) {
+        self.park(link, Parked::Read(read), out);
+    }
+
+    /// Lets a request through if it can be answered, and keeps it otherwise.
+    fn park(&mut self, link: LinkId, request: Parked, out: &mut Outgoing) {
+        match request {
+            _ if self.parked_at.is_none_or(|step| step < request.after()) => self.parked.push((link, request)),
+            Parked::Read(read) => out.reads.push((link, read)),
+            Parked::Written { written, .. } => out.written.push((link, written)),
+        }
+    }
+
+    pub fn matched(&mut self, from: ShardId, matched: Matched, out: &mut Outgoing) {
+        let holder = Holder { shard: from, since: matched.since };
+        let follower = self.followers.iter_mut().find(|follower| follower.holder == holder && follower.is_awaited());
+        if let Some(follower) = follower.filter(|_| matched.term == self.term) {
+            follower.matched = follower.matched.max(matched.number);
+            if matched.complete && follower.stage == Stage::Ending {
+                reached(Branch::CopyFilled);
+                (follower.stage, out.urgent) = (Stage::Complete, true);
+            }
+        }
+    }
+
+    /// The link to `shard` was lost, and with it whatever was on its way.
+    pub fn resend(&mut self, shard: ShardId, log: &mut Log, partition: &mut Partition) {
+        let Some(follower) = self.followers.iter_mut().find(|follower| follower.holder.shard == shard) else { return };
+        (follower.sent, follower.told) = (follower.matched.max(log.applied), 0);
+        // A copy that has been reported as filled may count already, so only an unfinished one starts again.
+        if matches!(follower.stage, Stage::Filling(_) | Stage::Ending) {
+            reached(Branch::SnapshotRestarted);
+            partition.end_snapshot(Reader::Copy(shard));
+            follower.stage = Stage::Marked(log.append(self.term, Command::Mark, None));
+        }
+    }
+
+    /// The number up to which all copies have the log.
+    pub fn committed(&self, log: &Log) -> u64 {
+        let awaited = self.followers.iter().filter(|follower| follower.is_awaited());
+        awaited.map(|follower| follower.matched).fold(log.last(), u64::min)
+    }
+
+    pub fn pump(&mut self, log: &mut Log, partition: &mut Partition, store: &mut Store, out: &mut Outgoing) {
+        if planted(Bug::AcknowledgeBeforeBackup) {
+            self.stream(log, partition, out);
+        }
+        loop {
+            log.committed = if planted(Bug::AcknowledgeBeforeBackup) { log.last() } else { self.committed(log) };
+            let backlog = |partition: &mut Partition| Some(partition.snapshot(Reader::Checkpoint)?.ready_bytes());
+            let before = backlog(partition);
+            if before.is_some() && log.committed > log.applied && out.backlog_bytes >= store.limits.backlog_bytes {
+                reached(Branch::BacklogFull);
+                out.stalled.insert(self.id);
+                break;
+            }
+            let Some((entry, origin)) = log.next_to_apply(self.id, partition, store, out) else { break };
+            let sequence = if let Command::Write(write) = &entry.command { write.sequence } else { 0 };
+            let outcome = partition.apply(entry.command, store);
+            out.backlog_bytes += backlog(partition).unwrap_or(0) - before.unwrap_or(0);
+            if let Some(link) = origin {
+                let written = Written { partition: self.id, sequence, refusal: outcome.refusal };
+                match outcome.after {
+                    after if after <= partition.step() => out.written.push((link, written)),
+                    after => self.parked.push((link, Parked::Written { after, written })),
+                }
+            }
+            self.begin_copy(log.applied, partition, store, out);
+        }
+        self.stream(log, partition, out);
+
+        let open_at = (log.applied >= self.configured.1).then(|| partition.step());
+        if std::mem::replace(&mut self.parked_at, open_at) != open_at {
+            std::mem::take(&mut self.parked).into_iter().for_each(|(link, request)| self.park(link, request, out));
+        }
+    }
+
+    fn send(&self, to: Holder, item: Item, out: &mut Outgoing) {
+        let item = Replicated { partition: self.id, term: self.term, since: to.since, item };
+        out.items.entry(to.shard).or_default().push(item);
+    }
+
+    fn begin_copy(&mut self, mark: u64, partition: &mut Partition, store: &Store, out: &mut Outgoing) {
+        let Some(follower) = self.followers.iter_mut().find(|follower| follower.stage == Stage::Marked(mark)) else {
+            return;
+        };
+        *follower =
+            Follower { holder: follower.holder, stage: Stage::Filling(mark), sent: mark, matched: mark, told: mark };
+        let holder = follower.holder;
+        let records = partition.begin_copy(holder.shard);
+        let mut slices = records.chunks(store.limits.frame_bytes).peekable();
+        while let Some(slice) = slices.next() {
+            let part = SnapshotPart::Records { slice: Blob::copy_of(slice), last: slices.peek().is_none() };
+            self.send(holder, Item::Snapshot { mark, part }, out);
+        }
+        out.filling.insert(self.id);
+    }
+
+    /// Sends the followers what they lack. A new copy applies entries while it fills, which is sound because the old
+    /// rows that an entry changed go out before the news that it is committed.
+    pub fn stream(&mut self, log: &Log, partition: &mut Partition, out: &mut Outgoing) {
+        for at in 0..self.followers.len() {
+            let Follower { holder, stage, sent, .. } = self.followers[at];
+            if let Stage::Filling(mark) = stage {
+                let reader = Reader::Copy(holder.shard);
+                let snapshot = partition.snapshot(reader).expect("a filling copy has a snapshot");
+                out.moved_bytes += snapshot.ready_bytes() as u64;
+                for (_, rows) in snapshot.take_ready() {
+                    self.send(holder, Item::Snapshot { mark, part: SnapshotPart::Rows(rows) }, out);
+                }
+                if snapshot.is_scanned() {
+                    self.send(holder, Item::Snapshot { mark, part: SnapshotPart::End }, out);
+                    self.followers[at].stage = Stage::Ending;
+                    partition.end_snapshot(reader);
+                }
+            }
+            if self.followers[at].is_awaited() && sent < log.last() {
+                for number in sent.max(log.applied) + 1..=log.last() {
+                    self.send(
+                        holder,
+                        Item::Entry { number, entry: log.get(number).clone(), committed: log.applied },
+                        out,
+                    );
+                }
+                (self.followers[at].sent, self.followers[at].told) = (log.last(), log.applied);
+            }
+        }
+    }
+
+    /// Tells followers what is committed, where no later entry has done so.
+    pub fn announce(&mut self, log: &Log, out: &mut Outgoing) {
+        for at in 0..self.followers.len() {
+            if self.followers[at].is_awaited() && self.followers[at].told < log.applied {
+                self.followers[at].told = log.applied;
+                self.send(self.followers[at].holder, Item::Committed(log.applied), out);
+            }
+        }
+    }
+}

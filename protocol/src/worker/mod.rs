@@ -1,0 +1,5 @@
+//! The rules of a worker: how its calls are planned.
+
+mod plan;
+
+pub use plan::{Plan, Segment, Whereabouts};

@@ -1,0 +1,140 @@
+//! Watching and managing a cluster from outside the job.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use paramesh_actors::agent::AgentSetup;
+use paramesh_actors::{Line, mailbox, unexpected};
+use paramesh_messages::{Answer, Ask, Purpose, Role};
+
+use crate::background::sleep;
+use crate::checkpoint::passed;
+use crate::node::{Host, Threads, agent_setup, spawn_actor};
+use crate::storage::absolute_url;
+use crate::transport::{Credentials, resolve_any};
+use crate::{Call, Checkpoint, Error, Result, Security, Stacks, Status};
+
+/// An operator's handle on a cluster. It takes no part in the job, and works before the cluster has formed.
+#[derive(Clone)]
+pub struct Admin {
+    line: Line,
+    /// Starts at random, so that no two handles use the same.
+    next_ticket: Arc<AtomicU64>,
+    _threads: Option<Arc<Threads>>,
+}
+
+impl Admin {
+    /// Starts dialing. A call fails once the scheduler has said nothing for `patience`.
+    pub fn connect(scheduler: &str, patience: Duration) -> Result<Admin> {
+        Admin::connect_with(scheduler, patience, &Security::from_env()?)
+    }
+
+    /// The same, with a token or certificates other than the environment's.
+    pub fn connect_with(scheduler: &str, patience: Duration, security: &Security) -> Result<Admin> {
+        resolve_any(scheduler)?;
+        Admin::start(scheduler, patience, Credentials::load(Some(security))?)
+    }
+
+    pub(crate) fn start(scheduler: &str, patience: Duration, credentials: Arc<Credentials>) -> Result<Admin> {
+        let mut threads = Threads::owned(credentials);
+        let admin = Admin::connect_on(&mut threads, scheduler, patience)?;
+        Ok(Admin { _threads: Some(Arc::new(threads)), ..admin })
+    }
+
+    #[doc(hidden)]
+    pub fn connect_on(host: &mut dyn Host, scheduler: &str, patience: Duration) -> Result<Admin> {
+        let (agent, agent_mailbox) = mailbox();
+        let setup = AgentSetup { patience, ..agent_setup(scheduler, host.identity(Role::Observer)) };
+        let next_ticket = Arc::new(AtomicU64::new(setup.identity.incarnation.as_u64_pair().1));
+        spawn_actor(host, "paramesh-admin", agent_mailbox, setup)?;
+        Ok(Admin { line: Line::new(agent, host.exit()), next_ticket, _threads: None })
+    }
+
+    pub(crate) fn is_forked(&self) -> bool {
+        self.line.is_forked()
+    }
+
+    pub fn status(&self) -> Call<'_, Status> {
+        Call::new(self.line.status())
+    }
+
+    /// What the actors and threads of a node, or of `scheduler`, are doing. A node answers even if a shard of it is stuck.
+    pub fn stacks<'a>(&'a self, node_id: &'a str) -> Call<'a, Stacks> {
+        Call::new(async move {
+            match self.line.ask(Ask::Stacks(node_id.into())).await? {
+                Answer::Stacks(stacks) => Ok(*stacks),
+                other => Err(unexpected(&other)),
+            }
+        })
+    }
+
+    /// Waits until the cluster is ready, nothing is moving and every partition has all its copies. `progress` sees
+    /// each status on the way.
+    pub fn settled<'a>(&'a self, timeout: Duration, mut progress: impl FnMut(&Status) + Send + 'a) -> Call<'a, Status> {
+        Call::new(async move {
+            let start = Instant::now();
+            loop {
+                let status = self.line.status().await?;
+                if status.is_settled() {
+                    return Ok(status);
+                }
+                if start.elapsed() >= timeout {
+                    let Status { state, moving, under_replicated, lost, waiting, .. } = status;
+                    let counts =
+                        format!("{moving} partitions moving, {under_replicated} short of copies and {lost} with none");
+                    let causes: String = waiting.iter().map(|cause| format!("; {cause}")).collect();
+                    return Err(Error::Timeout(format!(
+                        "after {timeout:?} the cluster's state is {state}, with {counts}{causes}"
+                    )));
+                }
+                progress(&status);
+                sleep(Duration::from_millis(25)).await;
+            }
+        })
+    }
+
+    /// Announces that the cluster will have `to` servers. If they have not all come by the formation timeout, those that
+    /// did are sent away again. Returns at once.
+    pub fn scale_out(&self, to: u32) -> Call<'_, ()> {
+        Call::new(self.line.tell(Ask::ScaleOut { to }))
+    }
+
+    /// Calls off the scale-out that is in progress.
+    pub fn roll_back_scale_out(&self) -> Call<'_, ()> {
+        Call::new(self.line.tell(Ask::RollBack))
+    }
+
+    /// Tells the servers with these node ids to hand over their partitions and exit. Returns at once.
+    pub fn scale_in(&self, node_ids: impl IntoIterator<Item = impl Into<String>>) -> Call<'_, ()> {
+        Call::new(self.line.tell(Ask::ScaleIn(node_ids.into_iter().map(Into::into).collect())))
+    }
+
+    /// Treats a server or a worker as lost, for good. A server with a partition's only working copy is refused.
+    pub fn evict(&self, node_id: &str) -> Call<'_, ()> {
+        Call::new(self.line.tell(Ask::Evict(node_id.into())))
+    }
+
+    /// Takes a checkpoint while training goes on, and returns when it is complete.
+    pub fn save<'a>(&'a self, url: &'a str) -> Call<'a, Checkpoint> {
+        Call::new(async { self.alone(Purpose::Save { url: absolute_url(url)?, state: None }).await })
+    }
+
+    /// Replaces the whole model with a checkpoint, and evicts the workers. Without `force`, a cluster that holds rows is
+    /// refused. If the checkpoint cannot be loaded, nothing changes.
+    pub fn restore<'a>(&'a self, url: &'a str, force: bool) -> Call<'a, Checkpoint> {
+        Call::new(async move { self.alone(Purpose::Restore { url: absolute_url(url)?, force }).await })
+    }
+
+    async fn alone(&self, purpose: Purpose) -> Result<Checkpoint> {
+        let ticket = self.next_ticket.fetch_add(1, Ordering::Relaxed);
+        Checkpoint::required(passed(self.line.ask(Ask::Alone { ticket, purpose }).await?)?, None)
+    }
+
+    /// Ends the job. The scheduler and the servers exit, and what is not in a checkpoint is gone.
+    pub fn stop(&self) -> Call<'_, ()> {
+        Call::new(async {
+            self.line.tell(Ask::Stop).await.or_else(|error| self.line.exit.result().unwrap_or(Err(error)))
+        })
+    }
+}

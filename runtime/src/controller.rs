@@ -1,0 +1,262 @@
+//! Running a server: a shard for each address and thread, and the agent that speaks for them.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use actix::Addr;
+use paramesh_actors::agent::{AgentSetup, Drain};
+use paramesh_actors::shard::ShardSetup;
+use paramesh_actors::{Envelope, NodeAgent, ParameterShard, mailbox, supervise};
+use paramesh_messages::{Rank, Role, check_name};
+use paramesh_protocol::shard::Memory;
+use serde::Deserialize;
+
+use crate::node::{Host, PATIENCE, Threads, agent_setup, spawn_actor};
+use crate::transport::security::{Credentials, Given};
+use crate::transport::{accept, advertised, bind, resolve, resolve_any};
+use crate::{Call, DEFAULT_JOB, Error, Result, Security, setters};
+
+const MAX_SHARDS: usize = 1024;
+
+/// The settings of a server, for [`Controller::start`].
+#[derive(Debug, Clone)]
+pub struct ServerConfig {
+    scheduler: Option<String>,
+    listen: Vec<String>,
+    threads: u32,
+    advertise: Option<String>,
+    node_id: Option<String>,
+    /// The one that a launcher has given it.
+    rank: Option<u32>,
+    job: String,
+    memory_limit_bytes: Option<u64>,
+    drain_timeout: Duration,
+    connect_timeout: Duration,
+    security: Option<Security>,
+}
+
+/// The keys are the flags of `paramesh server`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+struct ConfigFile {
+    scheduler: Option<String>,
+    listen: Option<Addresses>,
+    threads: Option<u32>,
+    advertise: Option<String>,
+    #[serde(alias = "node_id")]
+    node_id: Option<String>,
+    job: Option<String>,
+    #[serde(alias = "memory_limit")]
+    memory_limit: Option<bytesize::ByteSize>,
+    #[serde(alias = "drain_timeout")]
+    drain_timeout: Option<String>,
+    #[serde(alias = "connect_timeout")]
+    connect_timeout: Option<String>,
+    token: Option<String>,
+    #[serde(alias = "token_file")]
+    token_file: Option<PathBuf>,
+    #[serde(alias = "tls_cert")]
+    tls_cert: Option<PathBuf>,
+    #[serde(alias = "tls_key")]
+    tls_key: Option<PathBuf>,
+    #[serde(alias = "tls_ca")]
+    tls_ca: Option<PathBuf>,
+    #[serde(default)]
+    insecure: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "an address, or a list of them")]
+enum Addresses {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Default for ServerConfig {
+    /// With no scheduler yet.
+    fn default() -> Self {
+        ServerConfig {
+            scheduler: None,
+            listen: vec!["127.0.0.1:0".into()],
+            threads: 1,
+            advertise: None,
+            node_id: None,
+            rank: None,
+            job: DEFAULT_JOB.into(),
+            memory_limit_bytes: None,
+            drain_timeout: Duration::from_secs(120),
+            connect_timeout: PATIENCE,
+            security: None,
+        }
+    }
+}
+
+impl ServerConfig {
+    pub fn new(scheduler: impl Into<String>) -> ServerConfig {
+        ServerConfig::default().scheduler(scheduler)
+    }
+
+    /// Sets the rank and the node id that a launcher has given the server, if it has.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn assigned(self, rank: Option<u32>, node_id: Option<String>) -> ServerConfig {
+        ServerConfig { rank, node_id, ..self }
+    }
+
+    /// Reads a TOML file whose keys are the flags of `paramesh server`.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<ServerConfig> {
+        let path = path.as_ref();
+        let invalid = |problem: String| Error::Invalid(format!("{}: {problem}", path.display()));
+        let text = std::fs::read_to_string(path).map_err(|error| invalid(error.to_string()))?;
+        let file: ConfigFile = toml::from_str(&text).map_err(|error| {
+            let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
+            invalid(format!("line {line}: {}", error.message()))
+        })?;
+        let duration = |key: &str, text: Option<String>| {
+            text.map(|text| humantime::parse_duration(&text).map_err(|error| invalid(format!("{key}: {error}"))))
+                .transpose()
+        };
+        let tls = [file.tls_cert, file.tls_key, file.tls_ca];
+        let given = Given { token: file.token, token_file: file.token_file, tls, insecure: file.insecure };
+        let security = given.check().map_err(|error| invalid(error.to_string()))?;
+        let default = ServerConfig::default();
+        Ok(ServerConfig {
+            security: Some(Security::from_env()?.or(security)),
+            scheduler: file.scheduler,
+            listen: match file.listen {
+                Some(Addresses::One(address)) => vec![address],
+                Some(Addresses::Many(addresses)) => addresses,
+                None => default.listen,
+            },
+            threads: file.threads.unwrap_or(default.threads),
+            advertise: file.advertise,
+            node_id: file.node_id,
+            rank: None,
+            job: file.job.unwrap_or(default.job),
+            memory_limit_bytes: file.memory_limit.map(|size| size.as_u64()),
+            drain_timeout: duration("drain-timeout", file.drain_timeout)?.unwrap_or(default.drain_timeout),
+            connect_timeout: duration("connect-timeout", file.connect_timeout)?.unwrap_or(default.connect_timeout),
+        })
+    }
+
+    setters! {
+        /// The scheduler's address, or those of several with commas between.
+        scheduler(impl Into<String>) => scheduler = Some(scheduler.into());
+        /// The addresses to listen on. Shard `i` of each takes its port plus `i`, or any free port if that is 0.
+        /// Default `127.0.0.1:0`.
+        listen(impl IntoIterator<Item = impl Into<String>>) => listen = listen.into_iter().map(Into::into).collect();
+        /// The token or certificates that every connection needs. Default: the environment's.
+        security(Security) => security = Some(security);
+        /// The shards for each address. Each has a thread of its own. Default 1.
+        threads(u32) => threads = threads;
+        /// The host by which other nodes reach this one, if that is not the one that it listens on.
+        advertise(impl Into<String>) => advertise = Some(advertise.into());
+        /// A server that restarts under its old id gets its rank back. Default: a random one.
+        node_id(impl Into<String>) => node_id = Some(node_id.into());
+        /// The job's name, which must be the scheduler's. Default `paramesh`.
+        job_name(impl Into<String>) => job = job_name.into();
+        /// New rows are refused once rows, indexes and held pushes take this many bytes. Default: no limit.
+        memory_limit(u64) => memory_limit_bytes = Some(memory_limit);
+        /// How long [`Controller::drain`] may take. Default 2 minutes.
+        drain_timeout(Duration) => drain_timeout = drain_timeout;
+        /// How long to wait for the scheduler at the start. Default 300 seconds.
+        connect_timeout(Duration) => connect_timeout = connect_timeout;
+    }
+}
+
+/// A running server. Dropping it is like killing its process; [`Controller::drain`] is the gentle way.
+pub struct Controller {
+    node_id: String,
+    addresses: Vec<SocketAddr>,
+    agent: Addr<NodeAgent>,
+    threads: Threads,
+}
+
+impl Controller {
+    /// Returns once every shard listens. The scheduler need not be up yet.
+    pub fn start(config: ServerConfig) -> Result<Controller> {
+        let scheduler = config
+            .scheduler
+            .as_deref()
+            .ok_or_else(|| Error::Invalid("a server needs the address of a scheduler".into()))?;
+        let scheduler_address = resolve_any(scheduler)?;
+        let count = config.listen.len() * config.threads as usize;
+        if !(1..=MAX_SHARDS).contains(&count) {
+            return Err(Error::Invalid(format!(
+                "a server has 1 to {MAX_SHARDS} shards (addresses times threads), not {count}"
+            )));
+        }
+        check_name("job name", &config.job)?;
+        let credentials = Credentials::load(config.security.as_ref())?;
+        let mut threads = Threads::owned(credentials.clone());
+        let mut identity = threads.identity(Role::Server);
+        identity.id = config.node_id.unwrap_or(identity.id);
+        identity.memory_limit_bytes = config.memory_limit_bytes;
+        check_name("node id", &identity.id)?;
+
+        let (agent, agent_mailbox) = mailbox();
+        let (memory, mut addresses, mut shards) = (Memory::new(config.memory_limit_bytes), Vec::new(), Vec::new());
+        for listen in &config.listen {
+            let first = credentials.may_listen(resolve(listen)?[0])?;
+            for offset in 0..config.threads as u16 {
+                let port = if first.port() == 0 { Some(0) } else { first.port().checked_add(offset) };
+                let port = port.ok_or_else(|| Error::Invalid(format!("the ports from {listen} on run past 65535")))?;
+                let (listener, bound) = bind(SocketAddr::new(first.ip(), port))?;
+                let (shard, shard_mailbox) = mailbox::<ParameterShard>();
+                let setup = ShardSetup { index: shards.len(), agent: agent.clone(), memory: memory.clone() };
+                let (name, inbox, exit) =
+                    (format!("paramesh-shard{}", setup.index), shard.clone().recipient(), threads.exit());
+                let credentials = credentials.clone();
+                let run = async move |world| {
+                    actix_rt::spawn(accept(listener, inbox, credentials));
+                    supervise(shard_mailbox, setup, world, exit).await;
+                };
+                threads.spawn(&name, Box::new(|world| Box::pin(run(world))))?;
+                shards.push((advertised(bound, config.advertise.as_deref(), scheduler_address)?, shard));
+                addresses.push(bound);
+            }
+        }
+        let node_id = identity.id.clone();
+        let (job, patience, drain_timeout) = (Some(config.job), config.connect_timeout, config.drain_timeout);
+        let claimed_rank = config.rank.map(Rank);
+        let setup =
+            AgentSetup { job, claimed_rank, patience, shards, drain_timeout, ..agent_setup(scheduler, identity) };
+        spawn_actor(&mut threads, "paramesh-agent", agent_mailbox, setup)?;
+        Ok(Controller { node_id, addresses, agent, threads })
+    }
+
+    pub fn node_id(&self) -> &str {
+        &self.node_id
+    }
+
+    /// Where its shards listen.
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.addresses
+    }
+
+    /// Waits until the job ends or the server has been scaled in. It fails if the server was refused or evicted, or the
+    /// job failed.
+    pub fn finished(&self) -> Call<'static, ()> {
+        let exit = self.threads.exit();
+        Call::new(async move { exit.wait().await })
+    }
+
+    /// Hands its partitions over to the other servers, and then stops. Past the drain timeout it stops anyway, and the
+    /// error says what was left.
+    pub fn drain(&self) -> Call<'_, ()> {
+        Call::new(async {
+            self.agent.do_send(Envelope(Drain));
+            self.finished().await
+        })
+    }
+
+    /// Stops at once, as if killed, and returns when its ports are closed.
+    pub fn stop(&self) {
+        self.threads.kill();
+    }
+
+    pub(crate) fn has_exited(&self) -> bool {
+        self.threads.exit().result().is_some()
+    }
+}

@@ -1,0 +1,103 @@
+//! A status in Prometheus's text format.
+
+use std::fmt::Display;
+
+use crate::{ClusterState, NodeStatus, Role, Status, Traffic};
+
+const STATES: [ClusterState; 8] = [
+    ClusterState::Starting,
+    ClusterState::Ready,
+    ClusterState::ScaleOut,
+    ClusterState::ScaleIn,
+    ClusterState::ScaleOutRollback,
+    ClusterState::NodeTimeout,
+    ClusterState::SchedulerRecovery,
+    ClusterState::Exit,
+];
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    fn describe(&mut self, name: &str, kind: &str, help: &str) {
+        self.0 += &format!("# HELP paramesh_{name} {help}\n# TYPE paramesh_{name} {kind}\n");
+    }
+
+    fn sample(&mut self, name: &str, labels: &[(&str, &str)], value: impl Display) {
+        let escape = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        let labels: Vec<_> = labels.iter().map(|(label, text)| format!("{label}=\"{}\"", escape(text))).collect();
+        let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+        self.0 += &format!("paramesh_{name}{labels} {value}\n");
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, traffic: &Traffic) {
+        self.describe(name, "histogram", help);
+        let bounds = Traffic::BOUNDS.iter().map(f64::to_string).chain(["+Inf".into()]);
+        for (at, bound) in bounds.enumerate() {
+            self.sample(
+                &format!("{name}_bucket"),
+                &[("le", &bound)],
+                traffic.requests.iter().take(at + 1).sum::<u64>(),
+            );
+        }
+        self.sample(&format!("{name}_sum"), &[], traffic.seconds);
+        self.sample(&format!("{name}_count"), &[], traffic.requests.iter().sum::<u64>());
+    }
+
+    fn by_node(&mut self, status: &Status, name: &str, help: &str, value: impl Fn(&NodeStatus) -> Option<u64>) {
+        self.describe(name, "gauge", help);
+        for (node, value) in status.nodes.iter().filter_map(|node| Some((node, value(node)?))) {
+            let (role, rank) = (node.role.to_string(), node.rank.to_string());
+            self.sample(name, &[("node", &node.id), ("role", &role), ("rank", &rank)], value);
+        }
+    }
+}
+
+pub fn render(status: &Status) -> String {
+    let mut page = Page::default();
+    page.describe("info", "gauge", "The job's name and the scheduler's version.");
+    page.sample("info", &[("name", &status.job), ("version", env!("CARGO_PKG_VERSION"))], 1);
+    page.describe("state", "gauge", "1 for the cluster's state, and 0 for the others.");
+    for state in STATES {
+        page.sample("state", &[("state", &state.to_string())], u8::from(state == status.state));
+    }
+    let plain = [
+        ("step", "The slowest worker's clock.", status.step),
+        ("placement_epoch", "The epoch of the placement.", status.placement_epoch),
+        ("scheduler_attempt", "Starts of the scheduler's most troubled actor.", status.scheduler_attempt.into()),
+        ("partitions", "Partitions of the cluster.", status.partitions.into()),
+        ("partitions_moving", "Partitions that are not yet where they belong.", status.moving.into()),
+        ("partitions_under_replicated", "Partitions that are short of copies.", status.under_replicated.into()),
+        ("partitions_lost", "Partitions with no working copy.", status.lost.into()),
+        ("pulled_rows_total", "Rows that workers have pulled.", status.pulls.rows),
+        ("pushed_rows_total", "Rows that workers have pushed.", status.pushes.rows),
+        ("moved_bytes_total", "Bytes sent to new copies since the latest moves began.", status.moved_bytes),
+        ("skipped_rows_total", "Row updates left out because they would not have been finite.", status.skipped_rows),
+        ("checkpoints_total", "Checkpoints that were completed.", status.checkpoints_saved),
+        ("checkpoint_failures_total", "Checkpoints that failed.", status.checkpoints_failed),
+        ("restarts_total", "Processes that took the id or the rank of an earlier one.", status.restarts),
+    ];
+    for (name, help, value) in plain {
+        page.describe(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
+        page.sample(name, &[], value);
+    }
+    page.histogram("pull_latency_seconds", "A pull's round trip to a shard, with any wait for a step.", &status.pulls);
+    page.histogram("push_latency_seconds", "A push's round trip to a shard, with its replication.", &status.pushes);
+
+    let server = |node: &NodeStatus, value: u64| (node.role == Role::Server).then_some(value);
+    page.by_node(status, "node_alive", "1 if the node is alive.", |node| Some(node.alive.into()));
+    page.by_node(status, "node_attempt", "Starts of the node's most troubled actor.", |node| Some(node.attempt.into()));
+    page.by_node(status, "worker_step", "The worker's clock.", |node| node.step);
+    page.by_node(status, "server_rows", "Rows in all the server's copies.", |node| server(node, node.rows));
+    page.by_node(status, "server_memory_bytes", "Memory that its tables take.", |node| server(node, node.bytes));
+    page.by_node(status, "server_primaries", "Partitions it is primary of.", |node| {
+        server(node, node.partitions.into())
+    });
+    page.by_node(status, "server_copies", "Partitions it has a copy of.", |node| server(node, node.copies.into()));
+    page.by_node(status, "replication_lag_entries", "Log entries that wait for a backup.", |node| {
+        server(node, node.replication_lag)
+    });
+    page.describe("table_rows", "gauge", "A table's stored rows, or a tensor's stored blocks.");
+    status.tables.iter().for_each(|table| page.sample("table_rows", &[("table", &table.name)], table.rows));
+    page.0
+}

@@ -1,0 +1,230 @@
+//! The scheduler's HTTP port: dashboard, metrics, probes and management. It runs on a thread of its own, and knows the
+//! cluster only through an [`Admin`].
+
+mod guard;
+mod history;
+mod metrics;
+mod mindspore;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use history::History;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+use crate::node::{Host, Threads};
+use crate::transport::{Credentials, bind, resolve};
+use crate::{Admin, ClusterState, Error, Result, Status};
+
+/// At the bound, further connections wait to be accepted.
+const MAX_CONNECTIONS: usize = 256;
+/// A longer body is refused.
+const MAX_BODY_BYTES: usize = 1 << 20;
+/// How long a client may take over a request's head, and again over its body.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// A connection is closed after this long, so that clients that never read cannot keep all of them.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long the scheduler may take over a status.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+/// The page can load nothing and be framed by nothing, and talks only to where it came from.
+const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
+    connect-src 'self'; form-action 'none'; frame-ancestors 'none'";
+
+type Response = hyper::Response<Full<Bytes>>;
+
+struct Site {
+    admin: Admin,
+    history: Mutex<History>,
+    on_loopback: bool,
+    credentials: Arc<Credentials>,
+    /// Held from a management route's look at the state until it has acted on that.
+    managing: tokio::sync::Mutex<()>,
+}
+
+/// Why a request was not carried out.
+struct Refusal(StatusCode, String);
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Refusal {
+        let mistaken = matches!(error, Error::Refused(_) | Error::Invalid(_));
+        Refusal(if mistaken { StatusCode::BAD_REQUEST } else { StatusCode::SERVICE_UNAVAILABLE }, error.to_string())
+    }
+}
+
+/// Serves the routes of the scheduler at `scheduler` on one more of its `threads`. Returns the address that it got.
+pub fn start(
+    address: &str,
+    scheduler: SocketAddr,
+    credentials: Arc<Credentials>,
+    threads: &mut Threads,
+) -> Result<SocketAddr> {
+    let (listener, bound) = bind(credentials.may_listen(resolve(address)?[0])?)?;
+    // Each request has a deadline of its own.
+    let admin = Admin::start(&scheduler.to_string(), Duration::from_secs(u32::MAX.into()), credentials.clone())?;
+    let on_loopback = bound.ip().is_loopback();
+    let site = Arc::new(Site { admin, history: Mutex::default(), on_loopback, credentials, managing: ().into() });
+    let serve = async move {
+        tokio::spawn(site.clone().watch());
+        match TcpListener::from_std(listener) {
+            Ok(listener) => site.accept(listener).await,
+            Err(error) => tracing::error!("cannot serve HTTP on {bound}: {error}"),
+        }
+    };
+    threads.spawn("paramesh-http", Box::new(|_| Box::pin(serve)))?;
+    Ok(bound)
+}
+
+fn respond(content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    let headers = [
+        (header::CONTENT_TYPE, content_type),
+        (header::CACHE_CONTROL, "no-store"),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+fn respond_json(value: Value) -> Response {
+    respond("application/json", format!("{value}\n"))
+}
+
+impl Refusal {
+    fn into_response(self) -> Response {
+        let mut response = respond_json(json!({ "code": "1", "error_message": self.1 }));
+        *response.status_mut() = self.0;
+        if self.0 == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}
+
+impl Site {
+    async fn watch(self: Arc<Site>) {
+        loop {
+            if let Ok(status) = self.status().await {
+                self.history.lock().unwrap_or_else(PoisonError::into_inner).observe(SystemTime::now(), status);
+            }
+            sleep(history::PERIOD).await;
+        }
+    }
+
+    async fn accept(self: Arc<Site>, listener: TcpListener) {
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = room.clone().acquire_owned().await {
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    let serving = timeout(CONNECTION_TIMEOUT, self.clone().open(stream));
+                    tokio::spawn(async { drop((serving.await, permit)) });
+                }
+                Err(error) => {
+                    tracing::warn!("cannot accept an HTTP connection: {error}");
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+
+    async fn open(self: Arc<Site>, stream: TcpStream) {
+        let Some(tls) = &self.credentials.tls else { return self.serve(stream, true).await };
+        if let Ok(Ok((stream, certified))) = timeout(REQUEST_TIMEOUT, tls.accept_http(stream)).await {
+            self.serve(stream, certified).await;
+        }
+    }
+
+    /// A client that is not `admitted` may use only the probes.
+    async fn serve(&self, stream: impl AsyncRead + AsyncWrite + Unpin, admitted: bool) {
+        let service = service_fn(|request| async {
+            Ok::<_, Infallible>(self.route(request, admitted).await.unwrap_or_else(Refusal::into_response))
+        });
+        let mut server = http1::Builder::new();
+        server.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT).keep_alive(false).half_close(true);
+        let _ = server.serve_connection(TokioIo::new(stream), service).await;
+    }
+
+    async fn status(&self) -> Result<Status, Error> {
+        let silent = |_| Error::Timeout("the scheduler does not answer".into());
+        timeout(STATUS_TIMEOUT, self.admin.status()).await.map_err(silent)?
+    }
+
+    async fn route(&self, request: Request<Incoming>, admitted: bool) -> Result<Response, Refusal> {
+        let (head, body) = request.into_parts();
+        let (method, path) = (head.method.as_str(), head.uri.path());
+        if !admitted && !matches!(path, "/healthz" | "/readyz") {
+            return Err(Refusal(StatusCode::FORBIDDEN, "this route needs a client certificate".into()));
+        }
+        let (methods, manages): (&[_], _) = match path {
+            "/scaleout" | "/scalein" => (&["POST"], true),
+            "/scaleoutRollback" => (&["GET", "POST"], true),
+            _ => (&["GET", "HEAD"], false),
+        };
+        if !methods.contains(&method) {
+            let mut response =
+                Refusal(StatusCode::METHOD_NOT_ALLOWED, format!("this route takes {}", methods.join(" or ")))
+                    .into_response();
+            response.headers_mut().extend(methods.join(", ").parse().map(|allowed| (header::ALLOW, allowed)));
+            return Ok(response);
+        }
+        if manages {
+            guard::check_origin(&head.headers, self.on_loopback)?;
+            guard::check_deliberate(&head)?;
+            guard::check_token(&head.headers, self.credentials.token.as_deref())?;
+            let body = read(body).await?;
+            let _alone = self.managing.lock().await;
+            let message = mindspore::manage(&self.admin, &self.status().await?, path, &body).await?;
+            return Ok(respond_json(json!({ "code": "0", "message": message })));
+        }
+        Ok(match path {
+            "/" => respond("text/html; charset=utf-8", include_str!("dashboard.html")),
+            "/healthz" => respond("text/plain", "ok\n"),
+            "/readyz" => match self.status().await? {
+                Status { state: state @ (ClusterState::Starting | ClusterState::Exit), .. } => {
+                    Err(Error::Failed(format!("the cluster's state is {state}")))?
+                }
+                Status { lost: 0, .. } => respond("text/plain", "ok\n"),
+                Status { lost, .. } => Err(Error::Failed(format!("{lost} partitions have no working copy")))?,
+            },
+            "/metrics" => respond("text/plain; version=0.0.4; charset=utf-8", metrics::render(&self.status().await?)),
+            "/api/status" => respond_json(json!(self.status().await?)),
+            "/api/dashboard" => {
+                let status = self.status().await?;
+                let history = self.history.lock().unwrap_or_else(PoisonError::into_inner);
+                respond_json(json!({ "status": status, "samples": history.samples, "events": history.events }))
+            }
+            "/api/stacks" => {
+                guard::check_origin(&head.headers, self.on_loopback)?;
+                guard::check_token(&head.headers, self.credentials.token.as_deref())?;
+                let mut query = url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+                let node = query.find(|(name, _)| name == "node").unwrap_or_default().1;
+                respond_json(json!(self.admin.stacks(&node).await?))
+            }
+            "/state" => respond_json(mindspore::state(&self.status().await?)),
+            "/nodes" => respond_json(mindspore::nodes(&self.status().await?)),
+            _ => return Err(Refusal(StatusCode::NOT_FOUND, "there is no such route".into())),
+        })
+    }
+}
+
+async fn read(body: Incoming) -> Result<Bytes, Refusal> {
+    match timeout(REQUEST_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) => Err(Refusal(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}"))),
+        Err(_) => Err(Refusal(StatusCode::REQUEST_TIMEOUT, format!("the body took over {REQUEST_TIMEOUT:?}"))),
+    }
+}

@@ -1,0 +1,202 @@
+//! Joining a cluster.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use paramesh_actors::agent::AgentSetup;
+use paramesh_actors::worker::{Run, SharedView};
+use paramesh_actors::{Envelope, Line, mailbox};
+use paramesh_messages::{Rank, Role, check_name};
+use tokio::time::timeout;
+
+use super::Job;
+use super::session::{Handle, Session, await_ready};
+use crate::background::blocking;
+use crate::launchers::{Duty, Environment};
+use crate::node::{Host, PATIENCE, Threads, agent_setup, spawn_actor};
+use crate::transport::{Credentials, resolve_any};
+use crate::{Call, DEFAULT_JOB, Error, Result, Security, setters};
+
+/// How to join a cluster. See [`Job::builder`].
+#[derive(Debug, Clone)]
+pub struct JobBuilder {
+    scheduler: String,
+    rank: Option<u32>,
+    job: Option<String>,
+    node_id: Option<String>,
+    observer: bool,
+    wait_for_workers: bool,
+    timeout: Option<Duration>,
+    security: Option<Security>,
+    reads_env: bool,
+    attempt: Option<u32>,
+}
+
+impl JobBuilder {
+    pub(super) fn new(scheduler: String) -> JobBuilder {
+        JobBuilder {
+            scheduler,
+            rank: None,
+            job: None,
+            node_id: None,
+            observer: false,
+            wait_for_workers: true,
+            timeout: None,
+            security: None,
+            reads_env: false,
+            attempt: None,
+        }
+    }
+
+    pub(super) fn from_env() -> JobBuilder {
+        JobBuilder { reads_env: true, ..JobBuilder::new(String::new()) }
+    }
+
+    /// Takes from the environment whatever has not been set.
+    fn fill(&mut self, env: Environment) -> Result<()> {
+        let scheduler =
+            Some(self.scheduler.clone()).filter(|given| !given.is_empty()).or(env.get("PARAMESH_SCHEDULER"));
+        self.job = self.job.take().or(env.get("PARAMESH_JOB"));
+        self.node_id = self.node_id.take().or(env.get("PARAMESH_NODE_ID"));
+        self.observer |= match env.get("PARAMESH_ROLE").as_deref() {
+            None | Some("worker") => false,
+            Some("observer") => true,
+            Some(role) => {
+                return Err(Error::Invalid(format!("PARAMESH_ROLE must be worker or observer, not {role:?}")));
+            }
+        };
+        if self.rank.is_none() && !self.observer {
+            self.rank = env.number("PARAMESH_RANK")?;
+        }
+        let is_complete = scheduler.is_some() && (self.rank.is_some() || self.observer);
+        let assignment =
+            env.assignment(scheduler.is_some()).or_else(|error| if is_complete { Ok(None) } else { Err(error) });
+        let Some(assignment) = assignment? else {
+            let unknown = "no scheduler was given: set PARAMESH_SCHEDULER, or start this process with `paramesh run`";
+            self.scheduler = scheduler.ok_or_else(|| Error::Invalid(unknown.into()))?;
+            return Ok(());
+        };
+        self.scheduler = scheduler.map_or(assignment.scheduler, Ok)?;
+        match assignment.duty {
+            _ if self.observer => {}
+            Duty::Worker | Duty::Colocated { .. } => {
+                (self.rank, self.attempt) = (self.rank.or(assignment.rank), assignment.attempt);
+                self.node_id = self.node_id.take().or(assignment.node_id);
+            }
+            _ if is_complete => {}
+            Duty::Observer => self.observer = true,
+            Duty::Scheduler { .. } | Duty::Server(_) => {
+                return Err(Error::Invalid(
+                    "the launcher means this process to be a server or the scheduler: start it with `paramesh launch`"
+                        .into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    setters! {
+        /// The scheduler's address, or those of several with commas between.
+        scheduler(impl Into<String>) => scheduler = scheduler.into();
+        /// The token or certificates to show. Default: the environment's.
+        security(Security) => security = Some(security);
+        /// The rank to take. Without one, the worker gets a lost worker's rank, or else the next.
+        rank(u32) => rank = Some(rank);
+        /// The job's name, which must be the scheduler's. Default `paramesh`; an observer that gives none sees any job.
+        job_name(impl Into<String>) => job = Some(job_name.into());
+        /// The name that `status` shows. A worker that restarts under its old id gets its rank back.
+        node_id(impl Into<String>) => node_id = Some(node_id.into());
+        /// Whether to join as an observer, which reads without waiting for any step and cannot write. Default false.
+        observer(bool) => observer = observer;
+        /// Whether a worker's `connect` waits until the job's first workers have all come. Default true.
+        wait_for_workers(bool) => wait_for_workers = wait_for_workers;
+        /// How long `connect` may take. Without it, the limits are 300 seconds to reach the scheduler, and the
+        /// scheduler's formation timeout.
+        timeout(Duration) => timeout = Some(timeout);
+    }
+
+    /// Joins. The scheduler and the servers need not be up yet.
+    pub fn connect(mut self) -> Call<'static, Job> {
+        Call::new(async move {
+            if self.reads_env {
+                self.fill(Environment::REAL)?;
+            }
+            let scheduler = self.scheduler.clone();
+            blocking(move || resolve_any(&scheduler)).await?;
+            let credentials = Credentials::load(self.security.as_ref())?;
+            let joining = self.connect_on(&mut Threads::detached(credentials));
+            joining.await
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn connect_on(self, host: &mut dyn Host) -> Call<'static, Job> {
+        let joining = self.start(host);
+        Call::new(async { joining?.await })
+    }
+
+    fn start(self, host: &mut dyn Host) -> Result<impl Future<Output = Result<Job>> + Send + use<>> {
+        let mut identity = host.identity(if self.observer { Role::Observer } else { Role::Worker });
+        (identity.id, identity.attempt) = (self.node_id.unwrap_or(identity.id), self.attempt);
+        let job = self.job.or_else(|| (!self.observer).then(|| DEFAULT_JOB.into()));
+        check_name("node id", &identity.id)?;
+        job.iter().try_for_each(|job| check_name("job name", job))?;
+
+        let ((agent, agent_mailbox), (client, client_mailbox)) = (mailbox(), mailbox());
+        let (line, view, limits) = (Line::new(agent, host.exit()), SharedView::default(), host.limits());
+        let (claimed_rank, patience) = (self.rank.map(Rank), self.timeout.unwrap_or_default().max(PATIENCE));
+        let setup = AgentSetup {
+            job,
+            claimed_rank,
+            patience,
+            client: Some(client.clone()),
+            ..agent_setup(&self.scheduler, identity)
+        };
+        let clock = setup.clock.clone();
+        // From here on, dropping the future ends the threads.
+        let mut unjoined = Unjoined(Some(line.clone()));
+        spawn_actor(host, "paramesh-client", client_mailbox, view.clone())?;
+        spawn_actor(host, "paramesh-agent", agent_mailbox, setup)?;
+
+        let (joined, mut is_joined) = tokio::sync::oneshot::channel::<()>();
+        if let Some(limit) = self.timeout {
+            let (line, scheduler) = (line.clone(), self.scheduler);
+            let watch = async move {
+                if timeout(limit, &mut is_joined).await.is_err() {
+                    let status = timeout(Duration::from_millis(250), line.status()).await.ok().and_then(Result::ok);
+                    let cause = status.map_or_else(|| "it does not answer".into(), |status| status.waiting.join("; "));
+                    if is_joined.try_recv() == Err(tokio::sync::oneshot::error::TryRecvError::Empty) {
+                        line.exit.finish(Err(Error::Timeout(format!(
+                            "waited {limit:?} for the scheduler at {scheduler}: {cause}"
+                        ))));
+                    }
+                }
+            };
+            client.do_send(Envelope(Run(Box::new(|_| Box::pin(watch)))));
+        }
+        Ok(async move {
+            let admission = await_ready(&line, &client, self.wait_for_workers && !self.observer).await?;
+            let session = Session::new(line, client, view, limits, clock, admission, self.observer);
+            if !self.observer {
+                session.align_clock(0).await?;
+            }
+            drop(joined);
+            unjoined.disarm();
+            Ok(Job { handle: Arc::new(Handle(Arc::new(session))), timeout: None })
+        })
+    }
+}
+
+struct Unjoined(Option<Line>);
+
+impl Unjoined {
+    fn disarm(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Unjoined {
+    fn drop(&mut self) {
+        self.0.take().inspect(|line| line.exit.finish(Ok(())));
+    }
+}

@@ -1,0 +1,227 @@
+//! Checkpoints, as the workers ask for them.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use paramesh_actors::worker::Run;
+use paramesh_actors::{Envelope, World, unexpected};
+use paramesh_formats::checkpoint::{CheckpointReader, StoredTable};
+use paramesh_messages::{Answer, Ask, CheckpointInfo, Declaration, MAX_STATE_BYTES, Purpose, Verb, list};
+use tokio::sync::oneshot;
+
+use super::transfer::Part;
+use super::{Job, Table};
+use crate::checkpoint::open_reader;
+use crate::scheduler::schedule;
+use crate::storage::absolute_url;
+use crate::{Call, Checkpoint, Error, Result};
+
+impl Job {
+    /// Takes a checkpoint of every table, and returns when it is complete. All workers call it.
+    ///
+    /// `url` is a directory that all servers and the scheduler share, or a URL such as `s3://bucket/path`. `state` is
+    /// this worker's own, up to 1 MiB, and comes back from [`Job::resume`]. What synchronous tables hold for a step
+    /// that has not ended is left out.
+    pub fn save<'a>(&'a self, url: &'a str, state: &'a str) -> Call<'a, Checkpoint> {
+        Call::new(async {
+            if state.len() > MAX_STATE_BYTES {
+                return Err(Error::Invalid(format!(
+                    "a worker's state may have {MAX_STATE_BYTES} bytes, but this has {}",
+                    state.len()
+                )));
+            }
+            let purpose = Purpose::Save { url: absolute_url(url)?, state: (!state.is_empty()).then(|| state.into()) };
+            Checkpoint::required(self.session().barrier(purpose, self.timeout).await?, None)
+        })
+    }
+
+    /// Loads the newest checkpoint at `url`, on however many servers and workers there are now. All workers call it,
+    /// before or after they declare their tables. Their clocks then stand at its step.
+    ///
+    /// It gives `None` at once if there is no checkpoint or the cluster is already training, so the same code serves a
+    /// first start, a restart, and a worker that replaces a lost one.
+    pub fn resume<'a>(&'a self, url: &'a str) -> Call<'a, Option<Checkpoint>> {
+        Call::new(async {
+            let loaded = self.load(Purpose::Resume { url: absolute_url(url)? }).await?;
+            if loaded.is_none() {
+                // The others may have resumed since this worker joined.
+                self.session().align_clock(0).await?;
+            }
+            Ok(loaded.map(|info| Checkpoint::new(info, Some(self.rank()))))
+        })
+    }
+
+    async fn load(&self, purpose: Purpose) -> Result<Option<CheckpointInfo>> {
+        let loaded = self.session().barrier(purpose, self.timeout).await?;
+        Ok(loaded.inspect(|info| self.session().reset_clock(info.step)))
+    }
+
+    /// Loads a checkpoint, or part of one. All workers call it, with the same settings.
+    pub fn restore<'a>(&'a self, url: &'a str) -> Restore<'a> {
+        Restore { job: self, url, force: false, tables: None, weights_only: false }
+    }
+
+    /// Has the scheduler take a checkpoint at `url` this often, while training goes on, and keep the newest `keep`.
+    /// Any one worker may call it.
+    pub fn checkpoint_every<'a>(&'a self, url: &'a str, every: Duration, keep: u32) -> Call<'a, ()> {
+        Call::new(
+            async move { self.session().line.tell(Ask::CheckpointEvery(schedule(url, Some(every), keep)?)).await },
+        )
+    }
+}
+
+/// See [`Job::restore`]. Await it, or call `wait`.
+///
+/// By default the checkpoint replaces the whole model, and sets the clocks. With `tables` or `weights_only` it
+/// warm-starts a model instead: its rows are written over the present ones, and clocks and other tables stay.
+#[must_use = "a restore does nothing until it is awaited, or `.wait()` is called"]
+#[derive(Debug)]
+pub struct Restore<'a> {
+    job: &'a Job,
+    url: &'a str,
+    force: bool,
+    tables: Option<Vec<String>>,
+    weights_only: bool,
+}
+
+impl Restore<'_> {
+    /// Whether rows that the cluster holds may be replaced. Default false.
+    pub fn force(self, force: bool) -> Self {
+        Restore { force, ..self }
+    }
+
+    /// Loads only these tables and tensors. One that is not declared yet is declared as it was saved.
+    pub fn tables(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Restore { tables: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Whether to leave out the optimizer state, so that the tables may have other optimizers now. Default false.
+    pub fn weights_only(self, weights_only: bool) -> Self {
+        Restore { weights_only, ..self }
+    }
+
+    /// Blocks this thread until the checkpoint is loaded.
+    pub fn wait(self) -> Result<Checkpoint> {
+        self.into_future().wait()
+    }
+
+    async fn run(self) -> Result<Checkpoint> {
+        let (job, url, session) = (self.job, absolute_url(self.url)?, self.job.session());
+        if self.tables.is_none() && !self.weights_only {
+            return Checkpoint::required(
+                job.load(Purpose::Restore { url, force: self.force }).await?,
+                Some(job.rank()),
+            );
+        }
+        session.barrier(Purpose::Meet(None), job.timeout).await?;
+        // The lowest rank reads the rows and writes them. The others learn at the second barrier how that went.
+        let writer = session.view.get().config.seats.first().is_some_and(|seat| seat.rank == session.rank);
+        let start = WarmStart {
+            job: job.clone(),
+            url,
+            force: self.force,
+            tables: self.tables,
+            weights_only: self.weights_only,
+        };
+        let (reply, result) = oneshot::channel();
+        session.client.do_send(Envelope(Run(Box::new(move |world| {
+            Box::pin(async move { drop(reply.send(start.run(world, writer).await)) })
+        }))));
+        let result = session.line.guard(result).await?;
+        session.barrier(Purpose::Meet(result.clone().err()), job.timeout).await?;
+        Ok(Checkpoint::new(result?, Some(job.rank())))
+    }
+}
+
+impl<'a> IntoFuture for Restore<'a> {
+    type Output = Result<Checkpoint>;
+    type IntoFuture = Call<'a, Checkpoint>;
+
+    fn into_future(self) -> Call<'a, Checkpoint> {
+        Call::new(self.run())
+    }
+}
+
+struct WarmStart {
+    job: Job,
+    url: String,
+    force: bool,
+    tables: Option<Vec<String>>,
+    weights_only: bool,
+}
+
+impl WarmStart {
+    async fn run(self, world: Rc<dyn World>, writer: bool) -> Result<CheckpointInfo> {
+        let (reader, info) = open_reader(|url| world.storage(url), &self.url).await?;
+        let stored = &reader.manifest.tables;
+        if let Some(name) =
+            self.tables.iter().flatten().find(|&name| stored.iter().all(|table| table.declared.name != *name))
+        {
+            let known = list(stored.iter().map(|table| format!("{:?}", table.declared.name)));
+            return Err(Error::Refused(format!("{} has no table {name:?}; it has {known}", info.url)));
+        }
+        let is_chosen =
+            |table: &&StoredTable| self.tables.as_ref().is_none_or(|names| names.contains(&table.declared.name));
+        let chosen: Vec<_> = stored.iter().filter(is_chosen).filter(|_| writer).collect();
+        // Everything is checked before anything is written, so that nothing is half loaded.
+        for table in &chosen {
+            self.check(table).await?;
+            for group in reader.groups(table) {
+                reader.rows(table, group, 0).await?;
+            }
+        }
+        for table in chosen {
+            self.write(&reader, table).await?;
+        }
+        Ok(info)
+    }
+
+    fn present(&self, name: &str) -> Option<Table> {
+        let def = self.job.session().view.get().config.named(name)?.clone();
+        Some(Table { job: self.job.clone(), optimizer: def.declared.optimizer, def })
+    }
+
+    async fn check(&self, stored: &StoredTable) -> Result<()> {
+        let (saved, name) = (&stored.declared, &stored.declared.name);
+        let Some(table) = self.present(name) else { return Ok(()) };
+        let now = &table.def.declared;
+        let same_state = std::mem::discriminant(&saved.optimizer) == std::mem::discriminant(&now.optimizer)
+            && saved.layout().state_words == now.layout().state_words;
+        let problem = if saved.shape != now.shape {
+            format!("it was saved as {:?}, and is {:?} now", saved.shape, now.shape)
+        } else if !same_state && !self.weights_only {
+            format!(
+                "it was saved with {:?}, and has {:?} now; restore only its weights",
+                saved.optimizer, now.optimizer
+            )
+        } else if !self.force && (!now.first_values || self.job.clock() > 0) && table.len().await? > 0 {
+            "it holds rows; force the restore if you mean to write over them".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Refused(format!("cannot restore {name:?}: {problem}")))
+    }
+
+    async fn write(&self, reader: &CheckpointReader, stored: &StoredTable) -> Result<()> {
+        let table = match self.present(&stored.declared.name) {
+            Some(table) => table,
+            None => match self
+                .job
+                .session()
+                .decide(Ask::Declare(Declaration { first_values: false, ..stored.declared.clone() }))
+                .await?
+            {
+                Answer::Table { def, .. } => Table { job: self.job.clone(), optimizer: def.declared.optimizer, def },
+                other => return Err(unexpected(&other)),
+            },
+        };
+        let width = if self.weights_only { table.dim() } else { stored.declared.layout().floats() };
+        for group in reader.groups(stored) {
+            let rows = reader.rows(stored, group, width).await?;
+            let argument = if self.weights_only { 0 } else { rows.updates.try_into().unwrap_or(u32::MAX) };
+            let part = Part { table: &table, keys: &rows.keys, values: &rows.values, width, argument };
+            self.job.send_write(Verb::Load, &[part]).await?.await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! A worker's clock: finishing steps, and entering and leaving them.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
+
+use futures_util::FutureExt;
+use paramesh_actors::Envelope;
+use paramesh_actors::worker::{self as client, Chunk, Work};
+use paramesh_messages::{Blob, Op, PartitionId, Pushed, Query, TableId};
+
+use super::session::Session;
+use crate::{Pending, Result};
+
+/// Ticks need no share of the budget, or a full one could deadlock. Past this many unanswered, `step` waits.
+const MAX_TICKS: usize = 16;
+
+#[derive(Default)]
+pub struct Stepping {
+    /// The synchronous tables pushed to in this step, each with the learning rate of its first push.
+    pushed: Vec<Pushed>,
+    /// Whether any write is being held for this step.
+    held: bool,
+    ticks: VecDeque<futures_util::future::Shared<Pending<()>>>,
+}
+
+impl Stepping {
+    /// Notes a write to a synchronous table. `lr` is `None` unless it is a push.
+    pub fn note(&mut self, table: TableId, lr: Option<f32>) {
+        self.held = true;
+        if let Some(lr) = lr.filter(|_| self.pushed.iter().all(|pushed| pushed.table != table.0)) {
+            self.pushed.push(Pushed { table: table.0, lr });
+        }
+    }
+}
+
+impl Session {
+    pub fn clock(&self) -> u64 {
+        self.clock.load(Ordering::Relaxed)
+    }
+
+    /// Starts afresh at `clock`, in partitions that were just born.
+    pub fn reset_clock(&self, clock: u64) {
+        *self.stepping() = Stepping::default();
+        self.clock.store(clock, Ordering::Relaxed);
+    }
+
+    /// Sends `op` to every partition at once, so that dropping the caller's future cannot leave it half sent.
+    fn broadcast(&self, op: Op) {
+        let count = self.view.get().partitions.len();
+        let (call, result) = client::Call::new(count, (), |(), _, _| Ok(()));
+        let work = Work::Write(PartitionId::all(count).map(|partition| (partition, op.clone())).collect());
+        self.client.do_send(Envelope(Chunk { call, work, permit: None, timeout: None }));
+        self.stepping().ticks.push_back(self.pending(result).shared());
+    }
+
+    /// Waits until at most `most` broadcasts are unanswered, and reports any that failed.
+    pub async fn await_ticks(&self, most: usize) -> Result<()> {
+        loop {
+            let (oldest, count) = {
+                let stepping = self.stepping();
+                (stepping.ticks.front().cloned(), stepping.ticks.len())
+            };
+            let Some(oldest) = oldest else { return Ok(()) };
+            let result = match count > most {
+                true => oldest.clone().await,
+                false => match futures_util::future::poll_immediate(oldest.clone()).await {
+                    Some(result) => result,
+                    None => return Ok(()),
+                },
+            };
+            let ticks = &mut self.stepping().ticks;
+            if ticks.front().is_some_and(|front| front.ptr_eq(&oldest)) {
+                ticks.pop_front();
+            }
+            result?;
+        }
+    }
+
+    pub async fn step(&self) -> Result<()> {
+        self.check_worker()?;
+        let _alone = self.line.guard(self.step_lock.write().map(Ok::<_, ()>)).await?;
+        self.await_ticks(MAX_TICKS - 1).await?;
+        let pushed = {
+            let mut stepping = self.stepping();
+            stepping.held = false;
+            std::mem::take(&mut stepping.pushed)
+        };
+        let pushed = if pushed.is_empty() { Blob::default() } else { Blob::copy_of(&pushed) };
+        let cut = self.view.get().config.save.as_ref().filter(|order| order.at_tick).map(|order| order.id);
+        self.broadcast(Op::Tick { pushed, cut });
+        self.clock.fetch_add(1, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Steps stop waiting for this worker. A step that it has written in is finished first, so that every partition
+    /// counts it alike.
+    pub async fn leave(&self) -> Result<()> {
+        if self.stepping().held {
+            self.step().await?;
+        }
+        self.broadcast(Op::Leave);
+        self.flush().await
+    }
+
+    pub async fn rejoin(&self) -> Result<()> {
+        self.broadcast(Op::Join);
+        self.await_ticks(0).await?;
+        self.align_clock(0).await
+    }
+
+    /// Each partition holds a joiner at its own present step. This moves it on to the highest of those, or to `least`.
+    pub async fn align_clock(&self, least: u64) -> Result<()> {
+        let answers = self.query(None, 0, Query::Clock(self.rank), None).await?;
+        let clocks = || answers.iter().flat_map(|answer| answer.items::<u64>()).copied();
+        let clock = clocks().fold(least, u64::max);
+        if clocks().any(|own| own < clock) {
+            self.broadcast(Op::Skip(clock));
+        }
+        self.clock.store(clock, Ordering::Relaxed);
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+//! Data leases, as a worker takes them.
+
+use paramesh_actors::unexpected;
+use paramesh_messages::{Answer, Ask};
+
+use super::Job;
+use crate::{Call, Result};
+
+/// Pieces of work that the scheduler shares out. Each is done by some worker at least once: a lost worker's piece is
+/// given out again. See [`Job::leases`].
+#[derive(Debug)]
+pub struct Leases {
+    job: Job,
+    name: String,
+    count: u64,
+    held: Option<u64>,
+    /// Whether steps have been told not to wait for this worker.
+    resting: bool,
+}
+
+impl Leases {
+    pub(super) fn new(job: Job, name: &str, count: u64) -> Leases {
+        Leases { job, name: name.into(), count, held: None, resting: false }
+    }
+
+    /// Marks the last piece as done, and returns the next. It gives `None` only when all pieces are done, by whichever
+    /// worker. While it waits for that, it holds up no step.
+    #[expect(clippy::should_implement_trait, reason = "an iterator could not be awaited")]
+    pub fn next(&mut self) -> Call<'_, Option<u64>> {
+        Call::new(self.advance())
+    }
+
+    async fn advance(&mut self) -> Result<Option<u64>> {
+        let session = self.job.session();
+        session.check_worker()?;
+        session.flush().await?;
+        let done = self.held;
+        let ask = |resting| {
+            let (name, count, clock) = (self.name.clone(), self.count, session.clock());
+            session.line.ask(Ask::Lease { name, count, done, clock, resting })
+        };
+        loop {
+            if self.resting {
+                let woken = ask(true).await;
+                session.rejoin().await?;
+                self.resting = false;
+                woken?;
+            }
+            match ask(false).await? {
+                Answer::Piece(piece) => return Ok(Some(*self.held.insert(piece))),
+                Answer::AllDone(clock) => return session.align_clock(clock).await.map(|()| None),
+                Answer::Busy => {
+                    self.resting = true;
+                    session.leave().await?;
+                }
+                other => return Err(unexpected(&other)),
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The public types of Paramesh, and all that touches the real world: threads, TCP, storage, etcd, HTTP and the
+//! environment variables of launchers.
+//!
+//! [`Scheduler`], [`Controller`] and [`Job`] each start the actors of one node on threads of their own, and give them
+//! real sockets and storage.
+//!
+//! This crate is private to Paramesh and changes without notice. Depend on `paramesh`, which exports its public types.
+
+mod admin;
+mod background;
+mod call;
+mod checkpoint;
+mod controller;
+mod executor;
+mod http;
+mod job;
+mod launchers;
+mod local;
+mod node;
+mod scheduler;
+mod storage;
+mod transport;
+
+pub use admin::Admin;
+pub use call::{Call, Pending};
+pub use checkpoint::{Checkpoint, StoredCheckpoint, StoredValues};
+pub use controller::{Controller, ServerConfig};
+pub use executor::TaskExecutor;
+pub use job::{Items, Job, JobBuilder, Leases, Pull, Push, Restore, Table, TableBuilder, Tensor};
+pub use local::{LocalCluster, LocalClusterBuilder};
+pub use paramesh_messages::{
+    ActorStatus, Adagrad, Adam, ClusterState, Consistency, Dtype, Error, Ftrl, Init, NodeStatus, Optimizer,
+    PartitionGroup, Reduce, Result, Role, RowwiseAdagrad, Sgd, Stacks, Status, TableStatus, Traffic,
+};
+pub use paramesh_protocol::control::OnWorkerLoss;
+pub use scheduler::{Scheduler, SchedulerBuilder};
+pub use transport::security::Security;
+
+/// What the `paramesh` command and the simulator build on. It is no part of the public API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::launchers::{Assignment, Duty, Environment, Place, from_spec, join, split};
+    pub use crate::node::{Host, Task, agent_setup};
+    pub use crate::transport::security::{FROM_COMMAND_LINE, Given};
+    pub use crate::transport::{advertised, resolve, resolve_any};
+}
+
+/// The name of a job that was given none.
+const DEFAULT_JOB: &str = "paramesh";
+
+/// Defines builder methods that each set one field.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident($type:ty) => $($field:ident).+ = $value:expr;)*) => {
+        $($(#[$doc])*
+        #[must_use]
+        pub fn $name(mut self, $name: $type) -> Self {
+            self.$($field).+ = $value;
+            self
+        })*
+    };
+}

@@ -1,0 +1,61 @@
+//! Running the actors of one node on threads.
+
+mod spare;
+mod stacks;
+mod threads;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+use paramesh_actors::agent::AgentSetup;
+use paramesh_actors::{Exit, Mailbox, Part, World, supervise};
+use paramesh_messages::{Identity, Role};
+use paramesh_protocol::Limits;
+pub use threads::Threads;
+
+use crate::Result;
+
+/// How long a node waits for a scheduler that does not answer: at its start, and later for any one question.
+pub const PATIENCE: Duration = Duration::from_secs(300);
+
+/// What one thread of a node does.
+pub type Task = Box<dyn FnOnce(Rc<dyn World>) -> LocalBoxFuture<'static, ()> + Send>;
+
+/// Where a node's actors run: on real threads, or in the simulator.
+pub trait Host {
+    fn limits(&self) -> Limits;
+    /// With an id made up for it.
+    fn identity(&mut self, role: Role) -> Identity;
+    fn exit(&self) -> Exit;
+    /// Runs `task` on a thread of its own, until the node exits.
+    fn spawn(&mut self, name: &str, task: Task) -> Result<()>;
+}
+
+/// Runs an actor on a thread of its own.
+pub fn spawn_actor<A: Part<Setup: Send>>(
+    host: &mut dyn Host,
+    name: &str,
+    mailbox: Mailbox<A>,
+    setup: A::Setup,
+) -> Result<()> {
+    let exit = host.exit();
+    host.spawn(name, Box::new(move |world| Box::pin(supervise(mailbox, setup, world, exit))))
+}
+
+/// The setup of an agent that has neither shards nor a client.
+pub fn agent_setup(scheduler: &str, identity: Identity) -> AgentSetup {
+    AgentSetup {
+        scheduler: scheduler.into(),
+        identity,
+        job: None,
+        claimed_rank: None,
+        patience: PATIENCE,
+        shards: Vec::new(),
+        drain_timeout: Duration::ZERO,
+        client: None,
+        clock: Arc::new(AtomicU64::new(0)),
+    }
+}

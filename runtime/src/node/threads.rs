@@ -1,0 +1,171 @@
+//! The threads of one real node, and the world that their actors see: TCP, storage and the system's randomness.
+
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use futures_util::future::LocalBoxFuture;
+use paramesh_actors::{Activity, Exit, Inbox, Link, Priority, SpareJob, World};
+use paramesh_formats::Storage;
+use paramesh_messages::{Identity, Role, Stacks};
+use paramesh_protocol::Limits;
+use uuid::Uuid;
+
+use super::spare::Spare;
+use super::{Host, Task, stacks};
+use crate::storage::open_storage;
+use crate::transport::{self, Credentials};
+use crate::{Error, Result};
+
+struct RealWorld {
+    actors: stacks::Actors,
+    credentials: Arc<Credentials>,
+    spare: Spare,
+    idle_spare: Spare,
+    /// Just before the thread's runtime was made.
+    began: Instant,
+}
+
+impl World for RealWorld {
+    fn limits(&self) -> Limits {
+        Limits::default()
+    }
+
+    fn random(&self) -> u64 {
+        let (high, low) = Uuid::new_v4().as_u64_pair();
+        high ^ low
+    }
+
+    fn dial(&self, address: &str, inbox: Inbox) -> Link {
+        transport::dial(address, inbox, self.credentials.clone())
+    }
+
+    fn storage(&self, url: &str) -> Result<Rc<dyn Storage>> {
+        open_storage(url)
+    }
+
+    /// An idle node does little but wake for ticks, so a thread's actors share theirs. They fall where tokio's timer wheel
+    /// turns, every 64 ms from its start: a sleep that crosses such a turn wakes the thread twice.
+    fn until_tick(&self) -> Duration {
+        let tick = self.limits().tick;
+        tick - Duration::from_nanos_u128(self.began.elapsed().as_nanos() % tick.as_nanos())
+    }
+
+    fn spare(&self, priority: Priority, job: SpareJob) {
+        match priority {
+            Priority::Usual => self.spare.run(job),
+            Priority::Idle => self.idle_spare.run(job),
+        }
+    }
+
+    fn watch(&self, actor: &'static str) -> Option<Activity> {
+        Some(self.actors.add(actor))
+    }
+
+    fn stacks(&self) -> LocalBoxFuture<'static, Stacks> {
+        Box::pin(self.actors.clone().stacks())
+    }
+}
+
+/// The threads of one node. Each has an actix system of its own, so it does not matter what thread starts them.
+pub struct Threads {
+    actors: stacks::Actors,
+    credentials: Arc<Credentials>,
+    exit: Exit,
+    handles: Mutex<Vec<JoinHandle<()>>>,
+    /// The process that they run in, unless they are to outlive this.
+    owner: Option<u32>,
+}
+
+impl Threads {
+    /// Dropping them ends the node, and waits until its ports are closed.
+    pub fn owned(credentials: Arc<Credentials>) -> Threads {
+        let mut threads = Threads::detached(credentials);
+        threads.owner = Some(std::process::id());
+        threads
+    }
+
+    /// They go on until the node exits.
+    pub fn detached(credentials: Arc<Credentials>) -> Threads {
+        Threads {
+            actors: Default::default(),
+            credentials,
+            exit: Exit::default(),
+            handles: Mutex::default(),
+            owner: None,
+        }
+    }
+
+    pub fn kill(&self) {
+        if self.owner == Some(std::process::id()) {
+            self.exit.finish(Ok(()));
+            self.handles
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .drain(..)
+                .for_each(|handle| drop(handle.join()));
+        }
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.kill();
+        if self.owner.is_some_and(|owner| owner != std::process::id()) {
+            // In a forked child they name threads that do not exist.
+            std::mem::forget(std::mem::take(&mut self.handles));
+        }
+    }
+}
+
+impl Host for Threads {
+    fn limits(&self) -> Limits {
+        Limits::default()
+    }
+
+    fn identity(&mut self, role: Role) -> Identity {
+        let incarnation = Uuid::new_v4();
+        Identity {
+            id: format!("{role}-{:08x}", incarnation.as_fields().0),
+            incarnation,
+            role,
+            host: gethostname::gethostname().to_string_lossy().into(),
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            ..Identity::default()
+        }
+    }
+
+    fn exit(&self) -> Exit {
+        self.exit.clone()
+    }
+
+    fn spawn(&mut self, name: &str, task: Task) -> Result<()> {
+        let failed = |error| {
+            let error = Error::Failed(format!("cannot start the thread {name}: {error}"));
+            self.exit.finish(Err(error.clone()));
+            error
+        };
+        let began = Instant::now();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
+        let (exit, world) = (
+            self.exit.clone(),
+            RealWorld {
+                actors: self.actors.clone(),
+                credentials: self.credentials.clone(),
+                spare: Spare::new(Priority::Usual),
+                idle_spare: Spare::new(Priority::Idle),
+                began,
+            },
+        );
+        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+            let system = actix_rt::System::with_tokio_rt(|| runtime);
+            // As a task, so that waking it is not mistaken for a reason to poll the sockets.
+            let _ = system.block_on(async { exit.race(actix_rt::spawn(task(Rc::new(world)))).await });
+            exit.finish(Err(Error::Failed("one of this node's threads has died".into())));
+        });
+        self.handles.get_mut().unwrap_or_else(PoisonError::into_inner).push(thread.map_err(failed)?);
+        Ok(())
+    }
+}

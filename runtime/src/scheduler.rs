@@ -1,0 +1,283 @@
+//! Running the scheduler: the NodeManager and Scheduler actors, on one thread and one port.
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::join3;
+use paramesh_actors::manager::ManagerSetup;
+use paramesh_actors::scheduler::SchedulerSetup;
+use paramesh_actors::{Exit, MemoryStore, StateStore, World, mailbox, supervise};
+use paramesh_messages::{MAX_PARTITIONS, Schedule, check_name};
+use paramesh_protocol::control::{MAX_NODES, Options};
+
+use crate::node::{Host, Threads};
+use crate::storage::{StateDir, absolute_url, open_storage};
+use crate::transport::{Credentials, accept, bind, resolve};
+use crate::{Call, DEFAULT_JOB, Error, OnWorkerLoss, Result, Security, setters};
+
+/// Each actor checks its deadlines every 64 ms, so a shorter timeout would evict healthy nodes.
+const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(250);
+/// Long enough for anything, and short enough to compute with.
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// A running scheduler. Dropping it is like killing its process: nodes go on, and wait for it to come back.
+pub struct Scheduler {
+    address: SocketAddr,
+    threads: Threads,
+    /// The HTTP server has a thread of its own, so that it still answers once the job has ended.
+    http: Option<(SocketAddr, Threads)>,
+}
+
+/// The settings of a [`Scheduler`].
+#[derive(Debug, Clone)]
+pub struct SchedulerBuilder {
+    pub(crate) listen: String,
+    pub(crate) http: Option<String>,
+    state: Option<PathBuf>,
+    pub(crate) checkpoint: Option<String>,
+    pub(crate) checkpoint_every: Option<Duration>,
+    pub(crate) checkpoint_keep: u32,
+    pub(crate) options: Options,
+    pub(crate) security: Option<Security>,
+}
+
+impl Scheduler {
+    pub fn builder() -> SchedulerBuilder {
+        let options = Options {
+            job: DEFAULT_JOB.into(),
+            servers: 1,
+            workers: 1,
+            replicas: 1,
+            partitions: 256,
+            heartbeat_timeout: Duration::from_secs(3),
+            formation_timeout: Duration::from_secs(300),
+            step_timeout: Duration::from_secs(30 * 60),
+            on_worker_loss: OnWorkerLoss::Wait,
+            exit_when_done: false,
+            schedule: None,
+            resume: false,
+            max_states_bytes: Options::MAX_STATES_BYTES,
+        };
+        let listen = "127.0.0.1:7400".into();
+        SchedulerBuilder {
+            listen,
+            http: None,
+            state: None,
+            checkpoint: None,
+            checkpoint_every: None,
+            checkpoint_keep: 3,
+            options,
+            security: None,
+        }
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Where it serves HTTP, if [`SchedulerBuilder::http`] was given.
+    pub fn http_address(&self) -> Option<SocketAddr> {
+        self.http.as_ref().map(|(address, _)| *address)
+    }
+
+    /// Waits for the job to end, and fails if the job did.
+    pub fn finished(&self) -> Call<'static, ()> {
+        let exit = self.threads.exit();
+        Call::new(async move { exit.wait().await })
+    }
+}
+
+/// The settings that [`SchedulerBuilder`] and `LocalClusterBuilder` share. `$path` leads to the former.
+macro_rules! cluster_setters {
+    ($($path:ident)?) => {
+        $crate::setters! {
+            /// The job's name. A node that gives another is refused. Default `paramesh`.
+            job_name(impl Into<String>) => $($path.)?options.job = job_name.into();
+            /// How many servers the cluster starts with. Default 1.
+            servers(u32) => $($path.)?options.servers = servers;
+            /// How many workers it starts with. They have the ranks from 0. Default 1.
+            workers(u32) => $($path.)?options.workers = workers;
+            /// The copies of each partition, the primary included. Default 1.
+            replicas(u32) => $($path.)?options.replicas = replicas;
+            /// How many partitions the keys are spread over, for the life of the model. Default 256.
+            partitions(u32) => $($path.)?options.partitions = partitions;
+            /// A node that is silent for this long is lost. Default 3 seconds.
+            heartbeat_timeout(std::time::Duration) => $($path.)?options.heartbeat_timeout = heartbeat_timeout;
+            /// How long to wait for the first nodes, for announced servers, and for a lost worker's replacement.
+            /// Default 300 seconds.
+            formation_timeout(std::time::Duration) => $($path.)?options.formation_timeout = formation_timeout;
+            /// How long a call waits for a worker that is alive but busy. Default 30 minutes.
+            step_timeout(std::time::Duration) => $($path.)?options.step_timeout = step_timeout;
+            /// What becomes of the job when a worker is lost.
+            on_worker_loss($crate::OnWorkerLoss) => $($path.)?options.on_worker_loss = on_worker_loss;
+            /// Whether a new cluster starts from the newest checkpoint at `checkpoint`, if there is one.
+            resume(bool) => $($path.)?options.resume = resume;
+            /// The token or certificates that every connection needs. Default: the environment's.
+            security($crate::Security) => $($path.)?security = Some(security);
+            /// Where the scheduler listens.
+            listen(impl Into<String>) => $($path.)?listen = listen.into();
+            /// Where to serve the dashboard, the metrics, the probes and the management routes. Default: nowhere.
+            http(impl Into<String>) => $($path.)?http = Some(http.into());
+            /// The directory or URL for timed checkpoints, and for `resume`.
+            checkpoint(impl Into<String>) => $($path.)?checkpoint = Some(checkpoint.into());
+            /// Takes a checkpoint this often, once training has begun.
+            checkpoint_every(std::time::Duration) => $($path.)?checkpoint_every = Some(checkpoint_every);
+            /// How many checkpoints to keep at `checkpoint`, besides those that they are deltas on. Default 3.
+            checkpoint_keep(u32) => $($path.)?checkpoint_keep = checkpoint_keep;
+        }
+    };
+}
+pub(crate) use cluster_setters;
+
+pub(crate) fn schedule(url: &str, every: Option<Duration>, keep: u32) -> Result<Schedule> {
+    if keep == 0 {
+        return Err(Error::Invalid("at least one checkpoint must be kept".into()));
+    }
+    Ok(Schedule { url: absolute_url(url)?, every: every.map(|every| every.min(MAX_TIMEOUT)), keep })
+}
+
+impl SchedulerBuilder {
+    cluster_setters!();
+    setters! {
+        /// A directory to keep the cluster's state in. With one, the scheduler can be restarted while training goes on.
+        ///
+        /// With the feature `etcd` it can be `etcd://HOST:PORT/PREFIX`. Of the schedulers that share that, one leads, and the
+        /// others stand by.
+        state(impl Into<PathBuf>) => state = Some(state.into());
+        /// Whether the job ends when all workers have finished. Default false.
+        exit_when_done(bool) => options.exit_when_done = exit_when_done;
+    }
+
+    fn checked_options(&self) -> Result<Options> {
+        let mut options = self.options.clone();
+        let Options { servers, workers, replicas, partitions, .. } = options;
+        check_name("job name", &options.job)?;
+        let ranges = [
+            ("servers", servers, 1, MAX_NODES),
+            ("workers", workers, 0, MAX_NODES),
+            ("partitions", partitions, 1, MAX_PARTITIONS),
+        ];
+        if let Some((name, value, low, high)) =
+            ranges.into_iter().find(|&(_, value, low, high)| value < low || value as usize > high)
+        {
+            return Err(Error::Invalid(format!("{name} must be {low} to {high}, not {value}")));
+        }
+        if replicas == 0 || replicas > servers {
+            return Err(Error::Invalid(format!(
+                "replicas must be 1 to the number of servers ({servers}), not {replicas}"
+            )));
+        }
+        if options.heartbeat_timeout < MIN_HEARTBEAT_TIMEOUT {
+            return Err(Error::Invalid(format!("the heartbeat timeout must be at least {MIN_HEARTBEAT_TIMEOUT:?}")));
+        }
+        for timeout in [&mut options.heartbeat_timeout, &mut options.formation_timeout, &mut options.step_timeout] {
+            *timeout = MAX_TIMEOUT.min(*timeout);
+        }
+        options.schedule = self
+            .checkpoint
+            .as_ref()
+            .map(|url| schedule(url, self.checkpoint_every, self.checkpoint_keep))
+            .transpose()?;
+        match &options.schedule {
+            Some(schedule) => drop(open_storage(&schedule.url)?),
+            None if options.resume || self.checkpoint_every.is_some() => {
+                return Err(Error::Invalid("resuming and timed checkpoints need a place for checkpoints".into()));
+            }
+            None => {}
+        }
+        Ok(options)
+    }
+
+    /// Returns once it listens.
+    pub fn start(self) -> Result<Scheduler> {
+        let (options, state) = (self.checked_options()?, Store::open(self.state.as_deref())?);
+        let options = Options { max_states_bytes: state.max_states_bytes(), ..options };
+        let credentials = Credentials::load(self.security.as_ref())?;
+        let (listener, address) = bind(credentials.may_listen(resolve(&self.listen)?[0])?)?;
+        let serve_http = |listen: &str| {
+            let mut threads = Threads::owned(credentials.clone());
+            crate::http::start(listen, address, credentials.clone(), &mut threads).map(|bound| (bound, threads))
+        };
+        let http = self.http.as_deref().map(serve_http).transpose()?;
+        let mut threads = Threads::owned(credentials.clone());
+        let exit = threads.exit();
+        let run = async move |world: Rc<dyn World>| {
+            let store = match state.acquire(&listener, options.formation_timeout, &exit).await {
+                Ok(Some(store)) => store,
+                ended => return exit.finish(ended.map(drop)),
+            };
+            let ((manager, manager_mailbox), (scheduler, scheduler_mailbox)) = (mailbox(), mailbox());
+            let setup =
+                ManagerSetup { scheduler, job: options.job.clone(), heartbeat_timeout: options.heartbeat_timeout };
+            join3(
+                supervise(manager_mailbox, setup, world.clone(), exit.clone()),
+                supervise(scheduler_mailbox, SchedulerSetup { options, store, manager: manager.clone() }, world, exit),
+                accept(listener, manager.recipient(), credentials),
+            )
+            .await;
+        };
+        threads.spawn("paramesh-sched", Box::new(|world| Box::pin(run(world))))?;
+        Ok(Scheduler { address, threads, http })
+    }
+}
+
+/// Where the state is to be kept.
+enum Store {
+    Memory,
+    Directory(StateDir),
+    #[cfg(feature = "etcd")]
+    Etcd(crate::storage::Etcd),
+}
+
+impl Store {
+    fn max_states_bytes(&self) -> usize {
+        match self {
+            // The scheduler's state may hold them three times, and has to fit in one request of 1.5 MiB.
+            #[cfg(feature = "etcd")]
+            Store::Etcd(_) => 256 << 10,
+            _ => Options::MAX_STATES_BYTES,
+        }
+    }
+
+    fn open(place: Option<&Path>) -> Result<Store> {
+        let Some(place) = place else { return Ok(Store::Memory) };
+        match place.to_str().and_then(|place| place.split_once("://")) {
+            None => StateDir::open(place).map(Store::Directory),
+            #[cfg(feature = "etcd")]
+            Some(("etcd", place)) => crate::storage::Etcd::new(place).map(Store::Etcd),
+            Some((scheme, _)) => Err(Error::Invalid(format!(
+                "the state cannot be kept in {scheme}://, but in a directory or, with the Cargo feature `etcd`, in etcd://"
+            ))),
+        }
+    }
+
+    /// Waits until this scheduler is the one to use the store. It is `None` if the job has ended meanwhile.
+    #[cfg_attr(not(feature = "etcd"), allow(unused_variables))]
+    async fn acquire(
+        self,
+        listener: &TcpListener,
+        patience: Duration,
+        exit: &Exit,
+    ) -> Result<Option<Rc<dyn StateStore>>> {
+        Ok(Some(match self {
+            Store::Memory => Rc::new(MemoryStore::default()),
+            Store::Directory(directory) => Rc::new(directory),
+            #[cfg(feature = "etcd")]
+            Store::Etcd(etcd) => {
+                let listener = listener.try_clone().and_then(tokio::net::TcpListener::from_std);
+                let listener = listener.map_err(|error| Error::Failed(format!("cannot listen: {error}")))?;
+                // Meanwhile it hangs up on nodes, which then try the other schedulers.
+                let hanging_up = actix_rt::spawn(async move { while listener.accept().await.is_ok() {} });
+                let elected = etcd.campaign(patience).await;
+                hanging_up.abort();
+                let Some(leadership) = elected?.map(Rc::new) else { return Ok(None) };
+                let (kept, exit) = (leadership.clone(), exit.clone());
+                actix_rt::spawn(async move { exit.finish(Err(kept.keep().await)) });
+                leadership
+            }
+        }))
+    }
+}

@@ -1,0 +1,207 @@
+//! The scheduler's state in etcd, and the election of one scheduler to own it, through etcd's JSON gateway.
+//!
+//! `PREFIX/leader` lives as long as the leader's lease. `PREFIX/state` is written only in a transaction that checks that
+//! this key is still the one that the writer created, so a deposed leader can save nothing (EPOCH). The leader key's value
+//! counts the attempts to save, so that one which was given up on cannot land after a later one.
+
+use std::cell::Cell;
+use std::io::{Read, Write};
+use std::rc::Rc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use futures_util::future::LocalBoxFuture;
+use paramesh_actors::StateStore;
+use paramesh_protocol::control::State;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use crate::transport::resolve_any;
+use crate::{Error, Result};
+
+/// A leader that has not renewed its lease for this long is deposed.
+const LEASE: Duration = Duration::from_secs(5);
+/// How often the leader renews its lease, and the others look whether it has run out.
+const PERIOD: Duration = Duration::from_millis(250);
+/// After this long, the next endpoint is tried.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Etcd {
+    client: reqwest::Client,
+    endpoints: Vec<String>,
+    /// The endpoint in use.
+    at: Cell<usize>,
+    prefix: String,
+}
+
+/// The right to save.
+pub struct Leadership {
+    etcd: Rc<Etcd>,
+    lease: Value,
+    /// When the leader key was created. The gateway writes its 64-bit numbers as strings.
+    revision: Value,
+    attempts: Cell<u64>,
+}
+
+/// In bytes that sort as the numbers do.
+fn counter(attempt: u64) -> String {
+    STANDARD.encode(format!("{attempt:020}"))
+}
+
+impl Etcd {
+    /// `place` is `HOST:PORT[,HOST:PORT...]/PREFIX`.
+    pub fn new(place: &str) -> Result<Etcd> {
+        let parts = place.split_once('/').map(|(endpoints, prefix)| (endpoints, prefix.trim_matches('/')));
+        let Some((endpoints, prefix)) =
+            parts.filter(|(endpoints, prefix)| !prefix.is_empty() && !endpoints.contains('@'))
+        else {
+            return Err(Error::Invalid("write the state's place in etcd as etcd://HOST:PORT/PREFIX".into()));
+        };
+        resolve_any(endpoints)?;
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(REQUEST_TIMEOUT).build();
+        let client = client.map_err(|error| Error::Failed(format!("cannot make a client for etcd: {error}")))?;
+        let endpoints = endpoints.split(',').map(|endpoint| endpoint.trim().into()).collect();
+        Ok(Etcd { client, endpoints, at: Cell::new(0), prefix: prefix.into() })
+    }
+
+    fn key(&self, name: &str) -> String {
+        STANDARD.encode(format!("/{}/{name}", self.prefix))
+    }
+
+    async fn call(&self, method: &str, request: Value) -> Result<Value> {
+        let at = self.at.get();
+        let endpoint = &self.endpoints[at];
+        let answer = async {
+            let response =
+                self.client.post(format!("http://{endpoint}/v3/{method}")).body(request.to_string()).send().await?;
+            let (status, body) = (response.status(), response.text().await?);
+            match serde_json::from_str::<Value>(&body) {
+                Ok(answer) if status.is_success() && answer["error"].is_null() => Ok(answer),
+                _ => Err(format!("it answered {status}: {:.300}", body.trim()).into()),
+            }
+        };
+        answer.await.map_err(|error: Box<dyn std::error::Error>| {
+            self.at.set((at + 1) % self.endpoints.len());
+            let cause = std::iter::successors(Some(&*error), |error| error.source()).last().unwrap_or(&*error);
+            Error::Failed(format!("cannot use etcd at {endpoint}: {cause}"))
+        })
+    }
+
+    /// Goes on trying until etcd has failed for `patience`.
+    async fn insist(&self, method: &str, request: Value, patience: Duration) -> Result<Value> {
+        let (start, mut warned) = (Instant::now(), false);
+        loop {
+            match self.call(method, request.clone()).await {
+                Err(error) if start.elapsed() < patience => {
+                    if !std::mem::replace(&mut warned, true) {
+                        tracing::warn!("{error}; trying for {patience:?}");
+                    }
+                    sleep(PERIOD).await;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    async fn load(&self, patience: Duration) -> Result<Option<Bytes>> {
+        let found = self.insist("kv/range", json!({ "key": self.key("state") }), patience).await?;
+        let Some(value) = found["kvs"][0]["value"].as_str() else { return Ok(None) };
+        let (packed, mut state) = (STANDARD.decode(value).unwrap_or_default(), Vec::new());
+        match GzDecoder::new(&packed[..]).read_to_end(&mut state) {
+            Ok(_) => Ok(Some(state.into())),
+            Err(error) => {
+                Err(Error::Failed(format!("/{}/state in etcd is not a scheduler's state: {error}", self.prefix)))
+            }
+        }
+    }
+
+    /// Waits until this scheduler leads. It is `None` if the job has ended meanwhile, and an error if the job has failed,
+    /// or etcd has for `patience`.
+    pub async fn campaign(self, patience: Duration) -> Result<Option<Leadership>> {
+        let (first_state, leader, mut standing_by) = (self.load(patience).await?, self.key("leader"), false);
+        loop {
+            if !self.insist("kv/range", json!({ "key": leader }), patience).await?["kvs"].is_null() {
+                if !std::mem::replace(&mut standing_by, true) {
+                    tracing::info!("another scheduler leads; standing by");
+                }
+                sleep(PERIOD).await;
+                continue;
+            }
+            // A job that had ended before this scheduler started is an earlier one, which makes way for a new cluster.
+            let state = self.load(patience).await?.filter(|state| Some(state) != first_state.as_ref());
+            if let Some(ended) =
+                state.map(|state| State::decode(&state)).transpose()?.and_then(|state| state.view.ended)
+            {
+                return ended.map(|()| None);
+            }
+            let lease = self.insist("lease/grant", json!({ "TTL": LEASE.as_secs() }), patience).await?["ID"].take();
+            let claim = json!({
+                "compare": [{ "key": leader, "target": "CREATE", "result": "EQUAL", "create_revision": 0 }],
+                "success": [{ "request_put": { "key": leader, "value": counter(0), "lease": lease } }],
+            });
+            // A claim whose answer is lost runs out with its lease.
+            match self.call("kv/txn", claim).await {
+                Ok(mut answer) if answer["succeeded"] == true => {
+                    tracing::info!("this scheduler leads");
+                    let revision = answer["header"]["revision"].take();
+                    return Ok(Some(Leadership { etcd: Rc::new(self), lease, revision, attempts: Cell::new(0) }));
+                }
+                Ok(_) => {}
+                Err(error) => tracing::warn!("{error}"),
+            }
+            sleep(PERIOD).await;
+        }
+    }
+}
+
+fn deposed(cause: impl std::fmt::Display) -> Error {
+    Error::Evicted(format!("this scheduler no longer leads: {cause}"))
+}
+
+impl Leadership {
+    /// Renews the lease for as long as it can, and returns why it could not.
+    pub async fn keep(&self) -> Error {
+        loop {
+            // Cut off from etcd, it has to let go of its nodes, so that they find the next leader.
+            match self.etcd.insist("lease/keepalive", json!({ "ID": self.lease }), LEASE - REQUEST_TIMEOUT).await {
+                Ok(answer) if answer["result"]["TTL"].as_str().is_some_and(|left| left != "0") => sleep(PERIOD).await,
+                Ok(_) => return deposed("its lease in etcd has run out"),
+                Err(error) => return deposed(error),
+            }
+        }
+    }
+}
+
+impl StateStore for Leadership {
+    fn load(&self) -> LocalBoxFuture<'static, Result<Option<Bytes>>> {
+        let etcd = self.etcd.clone();
+        Box::pin(async move { etcd.load(LEASE).await })
+    }
+
+    fn save(&self, state: Bytes) -> LocalBoxFuture<'static, Result<()>> {
+        // etcd takes 1.5 MiB at most, and keeps every revision until it is compacted.
+        let mut packer = GzEncoder::new(Vec::new(), Compression::fast());
+        let packed = packer.write_all(&state).and_then(|()| packer.finish()).expect("a Vec takes any write");
+        self.attempts.set(self.attempts.get() + 1);
+        let (etcd, leader, attempt) = (self.etcd.clone(), self.etcd.key("leader"), counter(self.attempts.get()));
+        let save = json!({
+            "compare": [
+                { "key": leader, "target": "CREATE", "result": "EQUAL", "create_revision": self.revision },
+                { "key": leader, "target": "VALUE", "result": "LESS", "value": attempt },
+            ],
+            "success": [
+                { "request_put": { "key": leader, "value": attempt, "lease": self.lease } },
+                { "request_put": { "key": etcd.key("state"), "value": STANDARD.encode(packed) } },
+            ],
+        });
+        Box::pin(async move {
+            let saved = etcd.call("kv/txn", save).await?["succeeded"] == true;
+            if saved { Ok(()) } else { Err(deposed("etcd has refused to save its state")) }
+        })
+    }
+}

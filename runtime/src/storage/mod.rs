@@ -1,0 +1,20 @@
+//! Where things are stored: checkpoints in directories and buckets, and the scheduler's state in a directory or etcd.
+
+#[cfg(feature = "etcd")]
+mod etcd;
+mod file_reader;
+mod objects;
+mod state_dir;
+
+#[cfg(feature = "etcd")]
+pub use etcd::Etcd;
+pub use objects::{absolute_url, open_storage};
+pub use state_dir::StateDir;
+
+/// Makes a directory and those above it, so that they outlast a crash.
+fn create_durably(directory: &std::path::Path) -> std::io::Result<()> {
+    let directory = std::path::absolute(directory)?;
+    let missing = directory.ancestors().take_while(|path| !path.exists()).count();
+    std::fs::create_dir_all(&directory)?;
+    directory.ancestors().skip(1).take(missing).try_for_each(|parent| std::fs::File::open(parent)?.sync_all())
+}

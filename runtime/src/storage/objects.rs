@@ -1,0 +1,249 @@
+//! Checkpoint storage, through `object_store`. The work is done off the actors' threads.
+
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use futures_util::{StreamExt, TryStreamExt};
+use object_store::buffered::BufWriter;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{GetOptions, GetResultPayload, ObjectStore, ObjectStoreExt};
+use paramesh_formats::{Check, FileWriter, Storage};
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+use super::file_reader::FileReader;
+use crate::background::{outcome, spawn_background};
+use crate::{Error, Result};
+
+/// With S3's 10,000 parts, this is enough for the largest shard.
+const PART_BYTES: usize = 8 << 20;
+const PARTS_AT_ONCE: usize = 3;
+/// Blocks cross to the storage thread in batches of this size.
+const BATCH_BYTES: usize = 512 << 10;
+
+/// Makes a directory's path mean the same to every process of the cluster. URLs stay as they are.
+pub fn absolute_url(url: &str) -> Result<String> {
+    if url.contains("://") {
+        return Ok(url.trim_end_matches('/').into());
+    }
+    let invalid =
+        |problem: &dyn std::fmt::Display| Error::Invalid(format!("cannot use {url:?} for checkpoints: {problem}"));
+    let path: PathBuf = std::path::absolute(url).map_err(|error| invalid(&error))?.components().collect();
+    path.into_os_string().into_string().map_err(|_| invalid(&"its path is not UTF-8"))
+}
+
+pub fn open_storage(url: &str) -> Result<Rc<dyn Storage>> {
+    let invalid =
+        |problem: &dyn std::fmt::Display| Error::Refused(format!("cannot use {url} for checkpoints: {problem}"));
+    let place = match url.contains("://").then(|| url::Url::parse(url)).transpose().map_err(|error| invalid(&error))? {
+        None => Place::Directory(url.into()),
+        Some(parsed) => match parsed.scheme() {
+            "file" => Place::Directory(parsed.to_file_path().map_err(|()| invalid(&"write file:///absolute/path"))?),
+            "memory" => return Err(invalid(&"the servers would not share it")),
+            _ => {
+                let variables = std::env::vars_os()
+                    .filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?)));
+                let settings = variables
+                    .filter(|(key, _)| ["AWS_", "GOOGLE_", "AZURE_"].iter().any(|prefix| key.starts_with(prefix)));
+                let settings = settings.map(|(key, value)| (key.to_ascii_lowercase(), value));
+                let (store, prefix) =
+                    object_store::parse_url_opts(&parsed, settings).map_err(|error| invalid(&error))?;
+                Place::Bucket(Arc::new(PrefixStore::new(store, prefix)))
+            }
+        },
+    };
+    Ok(Rc::new(ObjectStorage { url: url.into(), place, reader: FileReader::default() }))
+}
+
+struct ObjectStorage {
+    url: String,
+    place: Place,
+    reader: FileReader,
+}
+
+#[derive(Clone)]
+enum Place {
+    Directory(PathBuf),
+    Bucket(Arc<dyn ObjectStore>),
+}
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+impl Place {
+    /// `None` if it is a directory that does not exist.
+    fn store(&self) -> Result<Option<Arc<dyn ObjectStore>>, Failure> {
+        Ok(match self {
+            Place::Directory(path) if !path.try_exists()? => None,
+            Place::Directory(path) => Some(Arc::new(LocalFileSystem::new_with_prefix(path)?.with_fsync(true))),
+            Place::Bucket(store) => Some(store.clone()),
+        })
+    }
+
+    fn existing_store(&self) -> Result<Arc<dyn ObjectStore>, Failure> {
+        self.store()?.ok_or_else(|| "the directory does not exist".into())
+    }
+}
+
+fn unless_missing<T>(result: object_store::Result<T>) -> Result<Option<T>, Failure> {
+    match result {
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}
+
+impl ObjectStorage {
+    fn describe(&self, verb: &str, path: &str) -> impl FnOnce(Failure) -> Error + use<> {
+        let what = format!("cannot {verb} {}/{path}", self.url);
+        move |failure| Error::Failed(format!("{what}: {}", failure.to_string().replace('\n', " ")))
+    }
+
+    fn run<T: Send + 'static, F: Future<Output = Result<T, Failure>> + Send + 'static>(
+        &self,
+        verb: &str,
+        path: &str,
+        work: impl FnOnce(Place, Path) -> F,
+    ) -> LocalBoxFuture<'static, Result<T>> {
+        let (work, describe) = (work(self.place.clone(), Path::from(path)), self.describe(verb, path));
+        Box::pin(outcome(spawn_background(async { work.await.map_err(describe) })))
+    }
+}
+
+impl Storage for ObjectStorage {
+    fn directories(&self) -> LocalBoxFuture<'static, Result<Vec<String>>> {
+        self.run("list", "", async |place: Place, _| {
+            let Some(store) = place.store()? else { return Ok(Vec::new()) };
+            // The store would fail the whole listing for one name that it cannot spell.
+            if let Place::Directory(root) = place {
+                let entries = std::fs::read_dir(root)?.collect::<Result<Vec<_>, _>>()?;
+                let directories = entries.iter().filter(|entry| entry.path().is_dir());
+                return Ok(directories.filter_map(|entry| entry.file_name().into_string().ok()).collect());
+            }
+            let listed = store.list_with_delimiter(None).await?.common_prefixes;
+            Ok(listed.iter().filter_map(|path| path.filename().map(String::from)).collect())
+        })
+    }
+
+    fn size(&self, path: &str) -> LocalBoxFuture<'static, Result<Option<u64>>> {
+        self.run("look at", path, async |place: Place, path| {
+            let Some(store) = place.store()? else { return Ok(None) };
+            Ok(unless_missing(store.head(&path).await)?.map(|found| found.size))
+        })
+    }
+
+    fn read(&self, path: &str, range: Range<u64>) -> LocalBoxFuture<'static, Result<Bytes>> {
+        self.read_checked(path, range, Box::new(|_| Ok(())))
+    }
+
+    fn read_checked(&self, path: &str, range: Range<u64>, check: Check) -> LocalBoxFuture<'static, Result<Bytes>> {
+        let reader = self.reader.clone();
+        let read = self.run("read", path, async |place: Place, path| {
+            let checked = |bytes: Bytes| check(&bytes).map(|()| bytes);
+            let found = place.existing_store()?.get_opts(&path, GetOptions::new().with_range(Some(range))).await?;
+            let GetResultPayload::File(file, _) = found.payload else { return Ok(checked(found.bytes().await?)) };
+            Ok(tokio::task::spawn_blocking(move || reader.read(&file, found.range).map(checked)).await??)
+        });
+        Box::pin(async { read.await? })
+    }
+
+    fn create(&self, path: &str) -> Box<dyn FileWriter> {
+        let (batches, received) = mpsc::channel(2);
+        let (upload, describe) = (upload(self.place.clone(), Path::from(path), received), self.describe("write", path));
+        let task = spawn_background(async { upload.await.map_err(describe) });
+        Box::new(Upload { batch: Vec::new(), batch_bytes: 0, batches, task })
+    }
+
+    fn remove_file(&self, path: &str) -> LocalBoxFuture<'static, Result<()>> {
+        self.run("remove", path, async |place: Place, path| {
+            unless_missing(place.existing_store()?.delete(&path).await).map(drop)
+        })
+    }
+
+    fn remove_directory(&self, directory: &str) -> LocalBoxFuture<'static, Result<()>> {
+        self.run("remove", directory, async |place, path: Path| match place {
+            // A listing would not show the drafts of a server that was killed.
+            Place::Directory(root) => {
+                match tokio::task::spawn_blocking(move || std::fs::remove_dir_all(root.join(path.as_ref()))).await? {
+                    Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+                    _ => Ok(()),
+                }
+            }
+            Place::Bucket(store) => {
+                let files = store.list(Some(&path)).map_ok(|found| found.location).boxed();
+                Ok(store.delete_stream(files).try_for_each(async |_| Ok(())).await?)
+            }
+        })
+    }
+}
+
+/// An empty batch finishes the file. If the batches just stop, it is abandoned.
+async fn upload(place: Place, path: Path, mut batches: mpsc::Receiver<Vec<Bytes>>) -> Result<(), Failure> {
+    if let Place::Directory(root) = &place {
+        super::create_durably(root)?;
+    }
+    let mut writer =
+        BufWriter::with_capacity(place.existing_store()?, path, PART_BYTES).with_max_concurrency(PARTS_AT_ONCE);
+    let written: Result<(), Failure> = async {
+        loop {
+            let batch = batches.recv().await.ok_or("it was abandoned")?;
+            if batch.is_empty() {
+                return Ok(());
+            }
+            for bytes in batch {
+                writer.put(bytes).await?;
+            }
+        }
+    }
+    .await;
+    if written.is_err() {
+        let _ = writer.abort().await;
+        return written;
+    }
+    Ok(writer.shutdown().await?)
+}
+
+struct Upload {
+    batch: Vec<Bytes>,
+    batch_bytes: usize,
+    batches: mpsc::Sender<Vec<Bytes>>,
+    task: JoinHandle<Result<()>>,
+}
+
+impl Upload {
+    async fn outcome(&mut self) -> Result<()> {
+        (&mut self.task).await.map_err(|error| Error::Failed(format!("an upload failed: {error}")))?
+    }
+
+    async fn send(&mut self) -> Result<()> {
+        self.batch_bytes = 0;
+        match self.batches.send(std::mem::take(&mut self.batch)).await {
+            Ok(()) => Ok(()),
+            Err(_) => self.outcome().await,
+        }
+    }
+}
+
+impl FileWriter for Upload {
+    fn write(&mut self, bytes: Bytes) -> LocalBoxFuture<'_, Result<()>> {
+        self.batch_bytes += bytes.len();
+        self.batch.push(bytes);
+        Box::pin(async { if self.batch_bytes >= BATCH_BYTES { self.send().await } else { Ok(()) } })
+    }
+
+    fn finish(mut self: Box<Self>) -> LocalBoxFuture<'static, Result<()>> {
+        Box::pin(async move {
+            if !self.batch.is_empty() {
+                self.send().await?;
+            }
+            self.send().await?;
+            self.outcome().await
+        })
+    }
+}

@@ -1,0 +1,105 @@
+//! Opening a connection: TLS if there is any, the greetings, and the proofs of the token. No frame is read before that.
+//!
+//! With a token, each greeting carries a random challenge. The dialer sends an HMAC of both greetings under the token, and
+//! only if that is right does the accepting end send its own. So the token never travels, a recorded proof is of no use,
+//! and a stranger who dials learns nothing to test guesses against.
+
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::time::Duration;
+
+use hmac_sha256::HMAC;
+use paramesh_messages::wire::{self, ALIGNMENT};
+use subtle::ConstantTimeEq;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use uuid::Uuid;
+
+use super::tcp::Failure;
+use super::tls;
+use crate::transport::Credentials;
+
+/// Where a greeting has its challenge. It is all zeros if there is no token.
+const CHALLENGE: Range<usize> = 16..32;
+/// The first byte of a TLS alert, and of a TLS handshake.
+const TLS_RECORDS: [u8; 2] = [21, 22];
+/// A peer whose machine vanished never closes its end.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+type Block = [u8; ALIGNMENT];
+
+pub enum Connection {
+    Plain(TcpStream),
+    Encrypted(Box<tls::Stream>),
+}
+
+pub async fn open(mut stream: TcpStream, accepted: bool, credentials: &Credentials) -> Result<Connection, Failure> {
+    stream.set_nodelay(true)?;
+    socket2::SockRef::from(&stream).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE))?;
+    let token = credentials.token.as_deref();
+    let Some(tls) = &credentials.tls else {
+        return greet(&mut stream, accepted, token).await.map(|()| Connection::Plain(stream));
+    };
+    let opening = async {
+        let mut stream = Box::new(tls.wrap(stream, accepted).await?);
+        greet(&mut stream, accepted, token).await.map(|()| Connection::Encrypted(stream))
+    };
+    // A dialer hears that its certificate was refused only when it reads the greeting.
+    opening.await.map_err(|failure| match failure {
+        Failure::Io(error) if error.kind() == ErrorKind::InvalidData => Failure::Denied(format!(
+            "TLS failed ({error}); both ends need TLS, with certificates that the other's --tls-ca has signed"
+        )),
+        other => other,
+    })
+}
+
+async fn send(stream: &mut (impl AsyncWrite + Unpin), block: &Block) -> std::io::Result<()> {
+    stream.write_all(block).await?;
+    stream.flush().await
+}
+
+async fn greet(
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    accepted: bool,
+    token: Option<&str>,
+) -> Result<(), Failure> {
+    let denied = |reason: &str| Err(Failure::Denied(reason.into()));
+    let mut ours = wire::greeting();
+    if token.is_some() {
+        ours[CHALLENGE].copy_from_slice(Uuid::new_v4().as_bytes());
+    }
+    // If the other end has closed already, what it said first tells why.
+    let sent = send(stream, &ours).await;
+    let (mut theirs, mut received) = ([0; ALIGNMENT], 0);
+    while received < theirs.len() {
+        match stream.read(&mut theirs[received..]).await? {
+            0 => return Err(Failure::Ended),
+            _ if TLS_RECORDS.contains(&theirs[0]) => return denied("it uses TLS, and this node has no --tls-cert"),
+            count => received += count,
+        }
+        wire::check_greeting(&theirs[..received])?;
+    }
+    sent?;
+    let token = match (token, theirs[CHALLENGE].iter().any(|&byte| byte != 0)) {
+        (None, false) => return Ok(()),
+        (None, true) => return denied("it uses a token, and this node has none: give --token or PARAMESH_TOKEN"),
+        (Some(_), false) => return denied("it has no token, and this node has one"),
+        (Some(token), true) => token,
+    };
+    let greetings = if accepted { [theirs, ours] } else { [ours, theirs] };
+    let proof = |by_acceptor: bool| {
+        let (mut proof, mac) =
+            ([0; ALIGNMENT], HMAC::mac([&[by_acceptor.into()], greetings.as_flattened()].concat(), token));
+        proof[..mac.len()].copy_from_slice(&mac);
+        proof
+    };
+    if !accepted {
+        send(stream, &proof(false)).await?;
+    }
+    stream.read_exact(&mut theirs).await?;
+    let right = bool::from(theirs.ct_eq(&proof(!accepted)));
+    if accepted {
+        send(stream, &if right { proof(true) } else { [0; ALIGNMENT] }).await?;
+    }
+    if right { Ok(()) } else { denied("its token is not this node's") }
+}

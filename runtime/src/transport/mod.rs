@@ -1,0 +1,13 @@
+//! Links over TCP: addresses, the handshake with its token and TLS, and the reading and writing of frames.
+
+mod address;
+mod busy_poll;
+mod handshake;
+pub mod security;
+mod tcp;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
+mod tls;
+
+pub use address::{advertised, bind, resolve, resolve_any};
+pub use security::Credentials;
+pub use tcp::{accept, dial};

@@ -1,0 +1,271 @@
+//! Links over TCP. Each is one task on its actor's thread.
+
+use std::cell::Cell;
+use std::io::{self, ErrorKind, IoSlice};
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{Either, select, select_all};
+use paramesh_actors::{Closure, Envelope, Event, Inbox, Link, Outbox};
+use paramesh_messages::wire::{self, WireError};
+use paramesh_messages::{Blob, Buffer, Message};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::handshake::{self, Connection};
+use crate::transport::Credentials;
+
+/// How long a stranger may take to greet and prove itself.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a frame may take once it has begun, and a second more for each megabyte.
+const FRAME_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a closed link may take to send what it still has.
+const LINGER: Duration = Duration::from_secs(1);
+/// How soon an address of a list is dialed again.
+const REDIAL: Duration = Duration::from_millis(100);
+/// Small frames arrive in one read. Larger payloads go straight to their own buffers.
+const READ_AHEAD_BYTES: usize = 4096;
+/// The most slices that one write takes.
+const MAX_SLICES: usize = 1024;
+
+pub enum Failure {
+    /// The other end closed the link between frames.
+    Ended,
+    Io(io::Error),
+    Wire(WireError),
+    /// The two ends' tokens or certificates do not match.
+    Denied(String),
+    /// It stopped in the middle of something.
+    Cut(&'static str),
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Failure::Io(error)
+    }
+}
+
+impl From<WireError> for Failure {
+    fn from(error: WireError) -> Self {
+        Failure::Wire(error)
+    }
+}
+
+/// Delivers the messages of everyone who connects, for ever.
+pub async fn accept(listener: std::net::TcpListener, inbox: Inbox, credentials: Arc<Credentials>) {
+    let listener = TcpListener::from_std(listener).expect("the listener is non-blocking, and the runtime has I/O");
+    loop {
+        match listener.accept().await {
+            Ok((stream, peer)) => {
+                let (link, outbox) = Link::new(peer.to_string());
+                let credentials = credentials.clone();
+                let opening = async move {
+                    let opening = timeout(GREETING_TIMEOUT, handshake::open(stream, true, &credentials));
+                    opening.await.map_err(|_| Failure::Cut("it did not greet"))?
+                };
+                actix_rt::spawn(run(opening, true, link, outbox, inbox.clone()));
+            }
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+pub fn dial(address: &str, inbox: Inbox, credentials: Arc<Credentials>) -> Link {
+    let (link, outbox) = Link::new(address.into());
+    let address = address.to_owned();
+    // A dialer's owner has deadlines of its own, which allow for a paused peer.
+    let opening = async move { open_any(&address, &credentials).await };
+    actix_rt::spawn(run(opening, false, link.clone(), outbox, inbox));
+    link
+}
+
+/// Dials all of a comma-separated list at once, and keeps the first that greets, which of several schedulers only the
+/// leader does. While one keeps it waiting, as a paused leader would, the others are dialed again and again.
+async fn open_any(list: &str, credentials: &Credentials) -> Result<Connection, Failure> {
+    let not_failed = &Cell::new(list.split(',').count());
+    let open = async |address: &str| {
+        let mut has_failed = false;
+        loop {
+            let opening = async { handshake::open(connect(address.trim()).await?, false, credentials).await };
+            let failure = match opening.await {
+                Ok(connection) => return Ok(connection),
+                Err(failure) => failure,
+            };
+            not_failed.set(not_failed.get() - usize::from(!std::mem::replace(&mut has_failed, true)));
+            if not_failed.get() == 0 || matches!(failure, Failure::Denied(_) | Failure::Wire(_)) {
+                return Err(failure);
+            }
+            sleep(REDIAL).await;
+        }
+    };
+    select_all(list.split(',').map(|address| Box::pin(open(address)))).await.0
+}
+
+async fn connect(address: &str) -> io::Result<TcpStream> {
+    let mut failure = io::Error::from(ErrorKind::NotFound);
+    // Off this thread's runtime, which could not stop while it waited for a name server.
+    let (name, lookup) = (address.to_owned(), async |name| tokio::net::lookup_host(name).await.map(Vec::from_iter));
+    let mut found = match address.parse() {
+        Ok(address) => vec![address],
+        Err(_) => crate::background::spawn_background(lookup(name)).await??,
+    };
+    found.sort_by_key(SocketAddr::is_ipv6);
+    for address in found {
+        match TcpSocket::from_std_stream(super::address::socket(address)?.into()).connect(address).await {
+            // With nothing listening, the kernel may connect a socket to itself.
+            Ok(stream) if stream.local_addr()? == address => failure = ErrorKind::ConnectionRefused.into(),
+            Ok(stream) => return Ok(stream),
+            Err(error) if failure.kind() != ErrorKind::ConnectionRefused => failure = error,
+            Err(_) => {}
+        }
+    }
+    Err(failure)
+}
+
+async fn run(
+    opening: impl Future<Output = Result<Connection, Failure>>,
+    accepted: bool,
+    link: Link,
+    outbox: Outbox,
+    inbox: Inbox,
+) {
+    let talk = async {
+        match opening.await? {
+            Connection::Plain(mut stream) => exchange(stream.split(), accepted, &link, outbox, &inbox).await,
+            Connection::Encrypted(stream) => exchange(tokio::io::split(stream), accepted, &link, outbox, &inbox).await,
+        }
+    };
+    let abandoned = async {
+        link.closing().await;
+        sleep(LINGER).await;
+    };
+    let failure = match select(pin!(talk), pin!(abandoned)).await {
+        Either::Left((Err(failure), _)) => failure,
+        _ => Failure::Ended,
+    };
+    let stranger = accepted && matches!(failure, Failure::Wire(_) | Failure::Denied(_) | Failure::Cut(_));
+    let closure = match failure {
+        Failure::Ended => Closure::Broken("the connection was closed".into()),
+        Failure::Io(error) if error.kind() == ErrorKind::UnexpectedEof => {
+            Closure::Broken("the connection was closed".into())
+        }
+        Failure::Io(error) if error.kind() == ErrorKind::ConnectionRefused => Closure::Refused,
+        Failure::Io(error) => Closure::Broken(error.to_string()),
+        Failure::Wire(error @ (WireError::Foreign | WireError::Version(_))) => Closure::Incompatible(error.to_string()),
+        Failure::Wire(error) => Closure::Broken(error.to_string()),
+        Failure::Denied(reason) => Closure::Incompatible(reason),
+        Failure::Cut(reason) => Closure::Broken(reason.into()),
+    };
+    if stranger {
+        tracing::warn!("closed the connection from {}: {closure}", link.peer());
+    }
+    inbox.do_send(Envelope(Event::Closed(link, closure)));
+}
+
+async fn exchange(
+    (reader, writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+    accepted: bool,
+    link: &Link,
+    outbox: Outbox,
+    inbox: &Inbox,
+) -> Result<(), Failure> {
+    let gate = Gate::default();
+    let reading = read(reader, accepted.then_some(&gate), link, inbox);
+    select(pin!(write(writer, outbox, &gate)), pin!(reading)).await.factor_first().0
+}
+
+/// Shut while the writer waits for the socket. The accepting end then reads no more requests, so answers cannot pile
+/// up (BOUND). The dialing end always reads, so the two cannot wait for each other.
+#[derive(Default)]
+struct Gate {
+    shut: Cell<bool>,
+    opened: Notify,
+}
+
+async fn write(mut writer: impl AsyncWrite + Unpin, mut outbox: Outbox, gate: &Gate) -> Result<(), Failure> {
+    let (mut messages, mut frames) = (Vec::new(), Vec::new());
+    loop {
+        outbox.recv_many(&mut messages, 64).await;
+        let closing = messages.iter().any(Option::is_none);
+        messages.drain(..).map_while(|message| message).for_each(|message| wire::write_frame(message, &mut frames));
+        gate.shut.set(true);
+        for frames in frames.chunks(MAX_SLICES) {
+            let mut slices: Vec<_> = frames.iter().map(|bytes| IoSlice::new(bytes)).collect();
+            let mut slices = &mut slices[..];
+            while !slices.is_empty() {
+                let written = writer.write_vectored(slices).await?;
+                IoSlice::advance_slices(&mut slices, written);
+            }
+        }
+        writer.flush().await?;
+        frames.clear();
+        gate.shut.set(false);
+        gate.opened.notify_one();
+        if closing {
+            // Closing with unread input would reset the connection, and could lose what was just sent.
+            writer.shutdown().await?;
+            return std::future::pending().await;
+        }
+    }
+}
+
+async fn read(reader: impl AsyncRead + Unpin, gate: Option<&Gate>, link: &Link, inbox: &Inbox) -> Result<(), Failure> {
+    let mut reader = BufReader::with_capacity(READ_AHEAD_BYTES, reader);
+    let mut header = Vec::new();
+    loop {
+        let (mut prefix, since) = ([0; wire::PREFIX_BYTES], Instant::now());
+        if reader.read(&mut prefix[..1]).await? == 0 {
+            return Err(Failure::Ended);
+        }
+        let gap = since.elapsed();
+        let message = read_frame(&mut reader, prefix, &mut header).await?;
+        let is_call = matches!(message, Message::ToShard { .. } | Message::FromShard(_));
+        // Waiting for the actor keeps its mailbox short, and the frame in the cache.
+        if inbox.send(Envelope(Event::Message(link.clone(), message))).await.is_err() {
+            return Err(Failure::Cut("its message made the actor panic"));
+        }
+        if is_call {
+            super::busy_poll::after_frame(gap);
+        }
+        while let Some(gate) = gate.filter(|gate| gate.shut.get()) {
+            gate.opened.notified().await;
+        }
+    }
+}
+
+async fn fill(reader: &mut (impl AsyncRead + Unpin), buffer: &mut [u8]) -> Result<(), Failure> {
+    match timeout(FRAME_TIMEOUT + Duration::from_micros(buffer.len() as u64), reader.read_exact(buffer)).await {
+        Ok(Ok(_)) => Ok(()),
+        Ok(Err(error)) if error.kind() != ErrorKind::UnexpectedEof => Err(error.into()),
+        _ => Err(Failure::Cut("it stopped in the middle of a frame")),
+    }
+}
+
+/// The first byte of `prefix` has been read.
+async fn read_frame(
+    reader: &mut (impl AsyncRead + Unpin),
+    mut prefix: [u8; wire::PREFIX_BYTES],
+    header: &mut Vec<u8>,
+) -> Result<Message, Failure> {
+    const KEPT_HEADER_BYTES: usize = 64 << 10;
+    fill(reader, &mut prefix[1..]).await?;
+    let (header_bytes, payload_bytes) = wire::read_prefix(prefix)?;
+    if header.len() < header_bytes || header.len() > KEPT_HEADER_BYTES {
+        *header = vec![0; header_bytes];
+    }
+    fill(reader, &mut header[..header_bytes]).await?;
+    let mut payload = Blob::default();
+    if payload_bytes > 0 {
+        let mut buffer = Buffer::new(payload_bytes);
+        fill(reader, &mut buffer).await?;
+        payload = buffer.freeze();
+    }
+    Ok(wire::read_frame(&header[..header_bytes], &payload)?)
+}

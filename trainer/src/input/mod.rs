@@ -1,0 +1,157 @@
+//! Reads data files of every format as one kind of [`Row`], and says where a file is wrong. No row is ever skipped.
+
+pub mod cell;
+mod columns;
+mod doubts;
+mod layout;
+mod lines;
+mod records;
+mod sparse;
+mod table;
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use clap::builder::BoolishValueParser;
+use indicatif::ProgressBar;
+use serde::{Deserialize, Serialize};
+
+pub use self::columns::{ColumnArgs, Columns, Role};
+use self::layout::Layout;
+pub use self::lines::Place;
+use self::lines::{Lines, Sample};
+use crate::WrongCall;
+
+/// An open data file.
+pub struct Source {
+    /// Unknown if no line tells, as when each holds one word.
+    format: Option<Format>,
+    header: Option<bool>,
+    sample: Sample,
+    lines: Lines,
+}
+
+/// What the first training file says about all the files that a model will meet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub enum Schema {
+    /// Features are named by their indices.
+    Sparse,
+    Table(Columns),
+}
+
+/// The features of one example. A key is a sparse format's index, or a hash of a table's column and cell.
+#[derive(Default)]
+pub struct Row {
+    /// Features whose value is 1. They are most of most data, and take less room and work this way.
+    pub ones: Vec<u64>,
+    pub valued: Vec<(u64, f32)>,
+}
+
+/// A row's label as the file has it.
+#[derive(Clone, Copy)]
+pub struct Label<'a> {
+    pub text: &'a [u8],
+    pub decimal: Option<cell::Decimal>,
+    pub place: Place<'a>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    /// A label, then index:value pairs
+    Libsvm,
+    /// A label, then field:index:value triples
+    Libffm,
+    /// A label, then the indices whose value is 1
+    Dummy,
+    /// A table, separated by commas, semicolons, tabs or bars
+    Csv,
+    /// A table, separated by tabs
+    Tsv,
+}
+
+/// What the user says about the form of the files. The rest is detected, file by file.
+#[derive(Clone, Debug, clap::Args)]
+pub struct FormatArgs {
+    /// The format of the data [default: detected]
+    #[arg(long, ignore_case = true)]
+    format: Option<Format>,
+    /// Whether a table's first row names its columns [default: detected]
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    header: Option<bool>,
+}
+
+impl Source {
+    /// Opens `path`, and advances `progress` by the bytes taken from it.
+    pub fn open(path: &Path, args: &FormatArgs, progress: &ProgressBar) -> Result<Self> {
+        let (sample, lines) = Lines::open(path, progress)?.sample()?;
+        if sample.is_empty() {
+            bail!("{} has no rows: it is empty", sample.name);
+        }
+        let format = args.format.or_else(|| sparse::detect(&sample));
+        Ok(Self { format, header: args.header, sample, lines })
+    }
+
+    pub fn infer_schema(&self, args: &ColumnArgs, progress: &ProgressBar) -> Result<Schema> {
+        if self.format.is_none_or(Format::is_table) {
+            let layout = self.layout(args.choices().map(|(_, name, _)| name))?;
+            let columns = Columns::infer(&layout, args)?;
+            doubts::about(&layout, &columns).for_each(|doubt| progress.suspend(|| eprintln!("warning: {doubt}")));
+            return Ok(Schema::Table(columns));
+        }
+        match args.choices().next() {
+            None => Ok(Schema::Sparse),
+            Some((flag, ..)) => bail!(WrongCall(format!(
+                "{flag} is for the columns of a table, but {} lists features by index (if not, pass --format)",
+                self.sample.name
+            ))),
+        }
+    }
+
+    /// Gives each row to `visit`, in order. Unless `labelled`, rows need no labels, and those given are meaningless.
+    pub fn read(
+        self,
+        schema: &Schema,
+        labelled: bool,
+        progress: &ProgressBar,
+        visit: impl FnMut(Label, &Row) -> Result<()>,
+    ) -> Result<()> {
+        let name = &self.sample.name;
+        match (schema, self.format.map(Format::is_table)) {
+            (Schema::Sparse, None | Some(false)) => {
+                sparse::read(self.lines, self.format.unwrap_or(Format::Libsvm), labelled, visit)
+            }
+            (Schema::Table(columns), None | Some(true)) => {
+                let layout = self.layout(columns.columns.iter().map(|column| &column.name))?;
+                for line in &layout.titles {
+                    progress.suspend(|| eprintln!("{name}, line {line}: taken as a title above the table"));
+                }
+                table::read(self.lines, &layout, columns, labelled, visit)
+            }
+            (Schema::Sparse, Some(true)) => {
+                bail!("{name} is not libsvm, libffm or dummy, as the training data is (if it is, pass --format)")
+            }
+            (Schema::Table(_), Some(false)) => {
+                bail!("{name} is not a table, as the training data is (if it is, pass --format)")
+            }
+        }
+    }
+
+    fn layout<'a>(&self, known_names: impl Iterator<Item = &'a String>) -> Result<Layout> {
+        let known_names = known_names.map(|name| cell::fold_name(name)).collect();
+        Layout::detect(&self.sample, self.format == Some(Format::Tsv), self.header, &known_names)
+    }
+}
+
+impl Format {
+    fn is_table(self) -> bool {
+        matches!(self, Self::Csv | Self::Tsv)
+    }
+}
+
+impl Row {
+    fn clear(&mut self) {
+        self.ones.clear();
+        self.valued.clear();
+    }
+}

@@ -1,0 +1,169 @@
+//! What is predicted: how a file's labels become numbers to train on, and how a model's scores become predictions.
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+use super::input::Label;
+use super::input::cell::{Decimal, is_missing, number, quoted, resembles_number};
+use super::moments::Moments;
+use crate::WrongCall;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Task {
+    /// Predict the probability of one of two labels
+    Binary,
+    /// Predict a number
+    Regression,
+}
+
+/// The link between scores and labels. A score of zero predicts the training data's mean, whatever its scale.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "task", rename_all = "lowercase")]
+pub enum Target {
+    Binary { negative: String, positive: String, offset: f64 },
+    Regression { offset: f64, scale: f64 },
+}
+
+impl Target {
+    /// A probability, or a value on the labels' scale.
+    pub fn predict(&self, score: f32) -> f64 {
+        match *self {
+            // The system's `exp` rounds differently from one processor to another, which would break REPEAT.
+            Self::Binary { offset, .. } => 1.0 / (1.0 + libm::exp(-(offset + f64::from(score)))),
+            Self::Regression { offset, scale } => offset + scale * f64::from(score),
+        }
+    }
+
+    /// The derivative of the loss by the score.
+    pub fn slope(&self, score: f32, truth: f64) -> f32 {
+        let error = self.predict(score) - truth;
+        match *self {
+            Self::Binary { .. } => error as f32,
+            Self::Regression { scale, .. } => (error / scale) as f32,
+        }
+    }
+}
+
+/// Reads labels as codes that can be stored before all labels are known: a class's place in order of appearance, or
+/// the value itself for regression.
+pub struct Labels {
+    task: Task,
+    classes: Vec<Class>,
+    /// The codes of the training rows.
+    trained: Moments,
+    /// Which class is the positive one, once the training data has ended.
+    positive: Option<usize>,
+}
+
+struct Class {
+    /// The first spelling seen, and where.
+    text: String,
+    place: String,
+    identity: Identity,
+}
+
+/// What makes two labels the same: `1`, `+1` and `1.0` are, and so are `Yes`, `yes` and `yes.`.
+#[derive(PartialEq, PartialOrd)]
+enum Identity {
+    Number(f64),
+    Word(String),
+}
+
+impl Labels {
+    pub fn new(task: Task) -> Self {
+        Self { task, classes: Vec::new(), trained: Moments::default(), positive: None }
+    }
+
+    pub fn code(&mut self, label: Label) -> Result<f64> {
+        let Label { text, decimal, place } = label;
+        if self.task == Task::Regression {
+            return number(text, decimal).ok_or_else(|| {
+                let cure = if resembles_number(text) { " (see --decimal)" } else { "" };
+                place.error(format!("the label {} is not a finite number, as regression needs{cure}", quoted(text)))
+            });
+        }
+        if let Some(known) = self.classes.iter().position(|class| class.text.as_bytes() == text) {
+            return Ok(known as f64);
+        }
+        let identity = Identity::parse(text, decimal);
+        if let Some(known) = self.classes.iter().position(|class| class.identity == identity) {
+            return Ok(known as f64);
+        }
+        self.check_new_class(label, &identity)?;
+        self.classes.push(Class { text: String::from_utf8_lossy(text).into(), place: place.to_string(), identity });
+        Ok((self.classes.len() - 1) as f64)
+    }
+
+    fn check_new_class(&self, Label { text, place, .. }: Label, identity: &Identity) -> Result<()> {
+        let label = quoted(text);
+        // "None" can be a class, but the other spellings of a missing value cannot.
+        if is_missing(text) && !text.eq_ignore_ascii_case(b"none") {
+            return Err(place.error(format!("the label is missing ({label})")));
+        }
+        match &self.classes[..] {
+            [a, b] if self.positive.is_some() => Err(place.error(format!(
+                "the label {label} is not in the training data, which has {:?} and {:?}",
+                a.text, b.text
+            ))),
+            [a, b] => Err(place.error(format!(
+                "{label} is a third label, after {:?} and {:?}, but a binary task has two; pass --task \
+                 regression to predict a number, or --label if this is the wrong column",
+                a.text, b.text
+            ))),
+            [first] => match (&first.identity, identity) {
+                (Identity::Word(_), Identity::Number(_)) => {
+                    bail!("{}: the label {:?} is not a number, as the next one, {label}, is", first.place, first.text)
+                }
+                (Identity::Number(_), Identity::Word(_)) => {
+                    Err(place.error(format!("the label {label} is not a number, as those before it are")))
+                }
+                _ => Ok(()),
+            },
+            _ => Ok(()),
+        }
+    }
+
+    /// Notes that a row with this code is trained on.
+    pub fn count(&mut self, code: f64) {
+        self.trained.add(code);
+    }
+
+    /// Ends the training data. The positive class is the one named, or else the greater number or the later word.
+    pub fn settle(&mut self, positive: Option<&str>) -> Result<Target> {
+        let mean = self.trained.mean;
+        if self.task == Task::Regression {
+            let deviation = self.trained.deviation();
+            return Ok(Target::Regression { offset: mean, scale: if deviation > 0.0 { deviation } else { 1.0 } });
+        }
+        if mean == 0.0 || mean == 1.0 {
+            let Class { text, place, .. } = &self.classes[mean as usize];
+            bail!("{place}: every training row has the label {text:?}, but a binary task needs two classes");
+        }
+        let (first, second) = (&self.classes[0], &self.classes[1]);
+        let chosen = match positive.map(|text| Identity::parse(text.as_bytes(), None)) {
+            None => usize::from(second.identity > first.identity),
+            Some(named) => self.classes.iter().position(|class| class.identity == named).ok_or_else(|| {
+                WrongCall(format!("--positive must be one of the labels, {:?} or {:?}", first.text, second.text))
+            })?,
+        };
+        self.positive = Some(chosen);
+        let share = if chosen == 1 { mean } else { 1.0 - mean };
+        Ok(Target::Binary {
+            negative: self.classes[1 - chosen].text.clone(),
+            positive: self.classes[chosen].text.clone(),
+            offset: libm::log(share / (1.0 - share)),
+        })
+    }
+
+    /// What a code stands for: 0 or 1, or a regression's value.
+    pub fn truth(&self, code: f64) -> f64 {
+        if self.positive == Some(0) { 1.0 - code } else { code }
+    }
+}
+
+impl Identity {
+    fn parse(text: &[u8], decimal: Option<Decimal>) -> Self {
+        let word = || Self::Word(String::from_utf8_lossy(text).trim_end_matches('.').to_lowercase());
+        number(text, decimal).map_or_else(word, Self::Number)
+    }
+}

@@ -1,0 +1,140 @@
+//! `paramesh train` and `paramesh predict`, written against the public API alone.
+//!
+//! Files become rows (`input`), which are parsed once into a temporary file (`spill`, `dataset`). The `schedule` deals
+//! them out as batches, and each `worker` pulls, computes the `model`'s gradient, pushes and steps.
+//!
+//! This crate is private to Paramesh and changes without notice. Depend on `paramesh` instead.
+
+mod args;
+mod batch;
+mod dataset;
+mod identity;
+mod input;
+mod labels;
+mod metrics;
+mod model;
+mod model_file;
+mod moments;
+mod predict;
+mod report;
+mod run;
+mod scaling;
+mod schedule;
+mod spill;
+mod worker;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, bail};
+use paramesh_runtime::{Job, LocalCluster};
+
+use self::args::{ClusterArgs, ModelKind, OptimizerKind};
+pub use self::args::{PredictArgs, TrainArgs, parse_dtype};
+use self::labels::Task;
+pub use self::predict::predict;
+use self::run::Run;
+use self::worker::Outcome;
+
+/// A mistake in the command line that only shows once it has been parsed. The command exits with code 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct WrongCall(pub String);
+
+/// Each step does some bookkeeping in every partition, and an embedded cluster never needs to spread further.
+const PARTITIONS_PER_SHARD: u32 = 8;
+
+pub fn train(args: TrainArgs, json: bool) -> Result<()> {
+    let started = Instant::now();
+    check(&args)?;
+    let run = Arc::new(Run::prepare(&args)?);
+    let fetch = args.output.is_some();
+    let outcome = match &args.cluster.scheduler {
+        Some(scheduler) => train_as_worker(&run, scheduler, &args.cluster, fetch)?,
+        None => train_embedded(&run, &args.cluster, fetch)?,
+    };
+    let output = args.output.as_deref().zip(outcome.parameters.as_ref());
+    if let Some((path, parameters)) = output {
+        model_file::write(path, &run.model, parameters)?;
+    }
+    report::conclude(&run, &outcome, started.elapsed(), output.map(|(path, _)| path), json)
+}
+
+/// Refuses what can be refused before any data is read.
+fn check(args: &TrainArgs) -> Result<()> {
+    let TrainArgs { learning, cluster, .. } = args;
+    let wrong = |problem: &str| Err(WrongCall(problem.to_owned()).into());
+    if learning.dim.is_some() && learning.model != ModelKind::Fm {
+        return wrong("--dim counts the factors of --model fm, and a linear model has none");
+    }
+    if learning.optimizer == OptimizerKind::Ftrl && learning.model == ModelKind::Fm {
+        return wrong("--optimizer ftrl draws weights to zero, where the factors of --model fm cannot learn");
+    }
+    if args.positive.is_some() && learning.task != Task::Binary {
+        return wrong("--positive names a class, and --task regression has none");
+    }
+    if cluster.scheduler.is_none() && cluster.servers.is_some_and(|servers| servers < cluster.replicas) {
+        return wrong("--replicas cannot exceed --servers, since each copy needs a server of its own");
+    }
+    if let Some(output) = args.output.as_ref().filter(|_| cluster.rank.is_none_or(|rank| rank == 0)) {
+        let mut inputs = args.data.iter().chain(&args.test).flat_map(|input| input.canonicalize());
+        if output.canonicalize().is_ok_and(|output| inputs.any(|input| input == output)) {
+            bail!(WrongCall(format!("--output would overwrite the data in {}", output.display())));
+        }
+        model_file::check_writable(output)?;
+    }
+    Ok(())
+}
+
+fn train_as_worker(run: &Run, scheduler: &str, args: &ClusterArgs, fetch: bool) -> Result<Outcome> {
+    let mut builder = Job::builder_from_env().scheduler(scheduler);
+    if let Some(rank) = args.rank {
+        builder = builder.rank(rank);
+    }
+    if let Some(name) = &args.job {
+        builder = builder.job_name(name);
+    }
+    let job = builder.connect().wait()?;
+    let workers = job.world_size();
+    if args.workers.is_some_and(|asked| asked != workers) {
+        eprintln!("--workers is for an embedded cluster, and has no effect: this one has {workers}");
+    }
+    report::describe(run, workers);
+    worker::work(run, &job, &report::training_bar(run.train.rows * run.epochs / u64::from(workers)), fetch)
+}
+
+fn train_embedded(run: &Arc<Run>, args: &ClusterArgs, fetch: bool) -> Result<Outcome> {
+    let (servers, workers) = (args.servers.unwrap_or(args.replicas), args.workers.unwrap_or(1));
+    let cluster = LocalCluster::builder()
+        .servers(servers)
+        .threads(args.threads)
+        .workers(workers)
+        .replicas(args.replicas)
+        .partitions(args.partitions.unwrap_or(PARTITIONS_PER_SHARD * servers * args.threads))
+        .start()?;
+    let cluster = Arc::new(cluster);
+    report::describe(run, workers);
+    let progress = report::training_bar(run.train.rows * run.epochs);
+
+    // The threads are not joined, so that one worker's error is reported while the others still wait for it.
+    let (sender, results) = mpsc::channel();
+    for rank in 0..workers {
+        let (run, cluster, progress, sender) = (run.clone(), cluster.clone(), progress.clone(), sender.clone());
+        thread::Builder::new().name(format!("worker-{rank}")).spawn(move || {
+            let work = move || worker::work(&run, &cluster.connect(rank).wait()?, &progress, fetch);
+            let result =
+                catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("worker {rank} panicked")));
+            // Nobody listens after another worker's error.
+            sender.send(result).ok();
+        })?;
+    }
+    drop(sender);
+    let outcomes = results.into_iter().collect::<Result<Vec<Outcome>>>();
+    progress.finish_and_clear();
+    let outcomes = outcomes?;
+    let own_examples = outcomes.iter().map(|outcome| outcome.own_examples).sum();
+    let first = outcomes.into_iter().find(|outcome| outcome.rank == 0).expect("every worker has reported");
+    Ok(Outcome { own_examples, ..first })
+}

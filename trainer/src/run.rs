@@ -1,0 +1,126 @@
+//! One training run, as every worker sees it: the data, the model, and each setting with its default filled in.
+
+use anyhow::Result;
+use paramesh_runtime::{Adagrad, Adam, Consistency, Dtype, Ftrl, Optimizer, RowwiseAdagrad, Sgd};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::args::{CheckpointArgs, ModelKind, OptimizerKind, TrainArgs};
+use super::dataset::Dataset;
+use super::labels::Labels;
+use super::model::Model;
+use super::scaling::Scaling;
+use super::spill::{Rows, Spill};
+
+const FACTORS: u32 = 8;
+const EPOCHS: u64 = 3;
+/// Small data gets more epochs, up to `MAX_EPOCHS`, until it has given this many examples.
+const FEWEST_EXAMPLES: u64 = 10_000;
+const MAX_EPOCHS: u64 = 20;
+/// An epoch has this many steps, within the limits of `STEP_ROWS`.
+const EPOCH_STEPS: u64 = 256;
+const STEP_ROWS: (u64, u64) = (8, 1024);
+/// How many rows are measured for the default learning rate.
+const MEASURED_ROWS: usize = 1024;
+
+pub struct Run {
+    pub model: Model,
+    pub labels: Labels,
+    pub train: Spill,
+    pub test: Option<Spill>,
+    pub epochs: u64,
+    pub l2: f32,
+    pub seed: u64,
+    pub consistency: Consistency,
+    pub min_count: u32,
+    pub ttl: Option<u64>,
+    pub dtype: Dtype,
+    pub checkpoints: CheckpointArgs,
+    optimizer: OptimizerKind,
+    lr: Option<f32>,
+    batch_size: Option<u32>,
+    /// The mean over rows of the sum of their squared values, the bias included.
+    row_power: f64,
+}
+
+impl Run {
+    pub fn prepare(args: &TrainArgs) -> Result<Self> {
+        let Dataset { schema, labels, target, train, test } = Dataset::read(args)?;
+        let learning = &args.learning;
+        let mut sample = Rows::default();
+        train.load(0, &mut sample)?;
+        let factors = match learning.model {
+            ModelKind::Lr => 0,
+            ModelKind::Fm => learning.dim.unwrap_or(FACTORS) as usize,
+        };
+        let model = Model { factors, target, scaling: Scaling::fit(&schema, &sample, train.rows), schema };
+
+        let batch = model.batcher().batch(sample.iter().step_by(sample.len().div_ceil(MEASURED_ROWS)));
+        let squares = batch.rows().flat_map(|(_, entries)| entries).map(|entry| f64::from(entry.value * entry.value));
+        let row_power = 1.0 + squares.sum::<f64>() / batch.len() as f64;
+        // Longer rows have more pairs of features to overfit.
+        let default_l2 = if factors == 0 { 0.0 } else { (0.012 * row_power.sqrt()).min(0.05) as f32 };
+        let default_epochs = FEWEST_EXAMPLES.div_ceil(train.rows).clamp(EPOCHS, MAX_EPOCHS);
+        Ok(Self {
+            row_power,
+            model,
+            labels,
+            train,
+            test,
+            epochs: learning.epochs.map_or(default_epochs, u64::from),
+            l2: learning.l2.unwrap_or(default_l2),
+            seed: learning.seed,
+            consistency: learning.consistency,
+            min_count: learning.min_count,
+            ttl: learning.ttl,
+            dtype: learning.dtype,
+            checkpoints: args.checkpoints.clone(),
+            optimizer: learning.optimizer,
+            lr: learning.lr,
+            batch_size: learning.batch_size,
+        })
+    }
+
+    pub fn is_synchronous(&self) -> bool {
+        self.consistency == Consistency::Sync
+    }
+
+    /// Rows in one step of one of `workers`.
+    pub fn batch_size(&self, workers: u32) -> usize {
+        let step_rows = (self.train.rows / EPOCH_STEPS).clamp(STEP_ROWS.0, STEP_ROWS.1);
+        self.batch_size.map_or(step_rows.div_ceil(workers.into()) as usize, |size| size as usize)
+    }
+
+    /// Every weight of a row moves in the same step, so the default falls as rows get longer.
+    pub fn lr(&self, workers: u32) -> f32 {
+        let adaptive = (0.7 / self.row_power.sqrt()).min(0.2);
+        let step_rows = self.batch_size(workers) as f64 * f64::from(workers);
+        self.lr.unwrap_or(match self.optimizer {
+            OptimizerKind::Adagrad | OptimizerKind::RowwiseAdagrad | OptimizerKind::Ftrl => adaptive,
+            OptimizerKind::Adam => adaptive / 16.0,
+            // Gradients are summed over a step, and SGD alone does not divide their size out.
+            OptimizerKind::Sgd => 1.0 / (step_rows * self.row_power),
+        } as f32)
+    }
+
+    pub fn optimizer(&self, workers: u32) -> Optimizer {
+        let lr = self.lr(workers);
+        // An accumulator that starts at 1 keeps a feature that is seen once from taking a full step.
+        match self.optimizer {
+            OptimizerKind::Sgd => Sgd::new(lr).into(),
+            OptimizerKind::Adagrad => Adagrad::new(lr).initial_accumulator_value(1.0).into(),
+            OptimizerKind::RowwiseAdagrad => RowwiseAdagrad::new(lr).initial_accumulator_value(1.0).into(),
+            OptimizerKind::Adam => Adam::new(lr).into(),
+            OptimizerKind::Ftrl => Ftrl::new(lr).beta(1.0).into(),
+        }
+    }
+
+    /// A hash of all that decides which rows a step or a lease stands for, and what is made of them.
+    ///
+    /// The number of epochs is left out, so that a finished run can be resumed for more.
+    pub fn fingerprint(&self, workers: u32) -> Result<u64> {
+        let stepping = self.is_synchronous().then_some(workers);
+        let rows = (self.train.digest, self.seed, self.batch_size, stepping);
+        let learning = (&self.model, self.optimizer as u8, self.lr, self.l2, self.min_count, self.ttl, self.dtype);
+        Ok(xxh3_64(&serde_json::to_vec(&(rows, learning))?))
+    }
+}

@@ -1,0 +1,206 @@
+//! One worker's life on a cluster: declare the tables, resume, train, save, and at rank 0 test and fetch the model.
+
+use std::sync::mpsc;
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
+use paramesh_runtime::{Consistency, Init, Job, Pending, Pull, Push, Reduce, Sgd, Table};
+
+use super::identity::Identity;
+use super::metrics::{Metrics, Tally};
+use super::model_file::Parameters;
+use super::run::Run;
+use super::schedule::{Schedule, Share, Step};
+use super::spill::{Rows, Spill};
+
+/// Factors start at random, since at zero their gradients are zero too.
+const FIRST_FACTORS: Init = Init::Normal { mean: 0.0, std: 0.01 };
+/// How many batches are prepared ahead of the step in progress.
+const READY_BATCHES: usize = 8;
+const TEST_BATCH_ROWS: usize = 4096;
+const OTHER_RUN: &str =
+    "the cluster holds a model from other data or training options; give every worker the same, or use a new cluster";
+
+pub struct Outcome {
+    pub rank: u32,
+    pub workers: u32,
+    pub resumed_from_step: Option<u64>,
+    /// Rows trained on by all workers, before and since a resume.
+    pub examples: u64,
+    /// Rows that this worker trained on.
+    pub own_examples: u64,
+    pub test: Option<Metrics>,
+    pub parameters: Option<Parameters>,
+}
+
+/// Does this worker's part of `run`, and leaves the job. Rank 0 brings back the parameters if `fetch` is set.
+pub fn work(run: &Run, job: &Job, progress: &ProgressBar, fetch: bool) -> Result<Outcome> {
+    let outcome = Worker::declare(run, job, progress).and_then(|worker| worker.work(fetch));
+    if outcome.is_ok() {
+        job.finish().wait()?;
+    } else {
+        // The error that matters is the one being returned.
+        job.abandon().wait().ok();
+    }
+    outcome
+}
+
+struct Worker<'a> {
+    run: &'a Run,
+    job: &'a Job,
+    progress: &'a ProgressBar,
+    schedule: Schedule<'a>,
+    weights: Table,
+    /// The rows trained on, by number of share.
+    done: Table,
+    identity: Identity,
+}
+
+impl<'a> Worker<'a> {
+    fn declare(run: &'a Run, job: &'a Job, progress: &'a ProgressBar) -> Result<Self> {
+        let workers = job.world_size();
+        let identity = Identity::declare(job, run.fingerprint(workers)?)?;
+        identity.first_step()?.context(OTHER_RUN)?;
+        let weights = job
+            .table("weights")
+            .dim(run.model.width())
+            .optimizer(run.optimizer(workers))
+            .init(if run.model.factors > 0 { FIRST_FACTORS } else { Init::Zeros })
+            .seed(run.seed)
+            .consistency(run.consistency)
+            .reduce(Reduce::Sum)
+            .min_count(run.min_count)
+            .dtype(run.dtype);
+        let weights = if let Some(ttl) = run.ttl { weights.ttl(ttl) } else { weights }.wait()?;
+        let counting = if run.is_synchronous() { Consistency::Sync } else { Consistency::Async };
+        let done = job.table("train.done").dim(1).optimizer(Sgd::new(1.0)).consistency(counting).wait()?;
+        Ok(Self { run, job, progress, schedule: Schedule::new(run, workers), weights, done, identity })
+    }
+
+    fn work(&self, fetch: bool) -> Result<Outcome> {
+        let (rank, workers) = (self.job.rank(), self.job.world_size());
+        ensure!(
+            rank < workers || !self.run.is_synchronous(),
+            "rank {rank} has no share of a synchronous run of {workers} workers; only --consistency async takes more"
+        );
+        // A worker that joins late must not be waited for by calls that all the others make together.
+        let checkpoints = self.run.checkpoints.checkpoint.as_deref().filter(|_| rank < workers);
+        let resumed_from_step = checkpoints.map(|url| self.start_checkpoints(url)).transpose()?.flatten();
+        let own_examples = if self.run.is_synchronous() {
+            let first_step = self.identity.first_step()?.context(OTHER_RUN)?;
+            self.train(self.schedule.shares_of(rank), self.job.clock().saturating_sub(first_step))?
+        } else {
+            self.train_leases()?
+        };
+        if let Some(url) = checkpoints {
+            self.job.save(url, "").wait()?;
+        }
+
+        // This pull waits until the last synchronous step has been applied.
+        let shares: Vec<u64> = (0..self.schedule.share_count()).collect();
+        let examples = self.done.pull(&shares).wait()?.iter().map(|&rows| rows as u64).sum();
+        let test = self.run.test.as_ref().filter(|_| rank == 0).map(|rows| self.test(rows)).transpose()?;
+        let parameters = (fetch && rank == 0).then(|| self.fetch()).transpose()?;
+        Ok(Outcome { rank, workers, resumed_from_step, examples, own_examples, test, parameters })
+    }
+
+    /// Resumes and starts timed checkpoints, where asked to. Returns the step resumed from.
+    fn start_checkpoints(&self, url: &str) -> Result<Option<u64>> {
+        let options = &self.run.checkpoints;
+        let resumed = if options.resume { self.job.resume(url).wait()? } else { None };
+        ensure!(
+            self.identity.first_step()?.is_some(),
+            "the checkpoint in {url} is from other data, training options or number of workers; resume with the same, \
+             or name another --checkpoint"
+        );
+        if let Some(checkpoint) = resumed.as_ref().filter(|_| self.job.rank() == 0) {
+            self.progress.suspend(|| eprintln!("going on from {} (step {})", checkpoint.url, checkpoint.step));
+        }
+        if let Some(interval) = options.checkpoint_every.filter(|_| self.job.rank() == 0) {
+            self.job.checkpoint_every(url, interval, options.checkpoint_keep).wait()?;
+        }
+        Ok(resumed.map(|checkpoint| checkpoint.step))
+    }
+
+    /// Trains on leased shares until all are done. One set of leases spans the epochs, so nobody idles between them.
+    fn train_leases(&self) -> Result<u64> {
+        let count = self.schedule.share_count();
+        // A set's size is fixed, so a run that is resumed for more epochs has a new set, and skips what is done.
+        let mut leases = self.job.leases(&format!("train-{count}"), count);
+        let mut examples = 0;
+        while let Some(number) = leases.next().wait()? {
+            if self.done.pull(&[number]).wait()? == [0.0] {
+                examples += self.train([self.schedule.share(number)], 0)?;
+            }
+        }
+        Ok(examples)
+    }
+
+    /// Takes the steps of `shares` after the first `skipped`, while another thread prepares their batches. Returns
+    /// the number of rows, once every push is acknowledged.
+    fn train(&self, shares: impl IntoIterator<Item = Share> + Send, skipped: u64) -> Result<u64> {
+        let schedule = self.schedule;
+        thread::scope(|scope| {
+            let (sender, steps) = mpsc::sync_channel(READY_BATCHES);
+            let producer = scope.spawn(move || schedule.produce(shares, skipped, |step| sender.send(step).is_ok()));
+            let mut examples = 0;
+            let mut last_push: Option<Pending<()>> = None;
+            for step in steps {
+                // The last push, its clock tick and this pull share one round trip.
+                let parameters = self.weights.pull(&step.batch.keys).wait();
+                last_push.take().map(|push| push.wait()).transpose()?;
+                last_push = Some(self.push(&step, &parameters?)?);
+                self.job.step().wait()?;
+                examples += step.batch.len() as u64;
+                self.progress.inc(step.batch.len() as u64);
+            }
+            last_push.map(|push| push.wait()).transpose()?;
+            producer.join().expect("making batches does not panic").map(|()| examples)
+        })
+    }
+
+    fn push(&self, Step { batch, completes }: &Step, parameters: &[f32]) -> Result<Pending<()>> {
+        let Run { model, l2, labels, .. } = self.run;
+        let gradient = model.gradient(batch, parameters, *l2, |code| labels.truth(code));
+        ensure!(
+            gradient.iter().fold(true, |finite, value| finite & value.is_finite()),
+            "training diverged at step {}: try a smaller --lr",
+            self.job.clock()
+        );
+        let weights = Push::rows(&self.weights, &batch.keys, &gradient);
+        let done = completes.map(|(share, rows)| ([share], [-(rows as f32)]));
+        let done = done.as_ref().map(|(key, rows)| Push::rows(&self.done, key, rows));
+        let pushes: Vec<Push> = [weights].into_iter().chain(done).collect();
+        Ok(self.job.start_push(&pushes).wait()?)
+    }
+
+    fn test(&self, test: &Spill) -> Result<Metrics> {
+        let Run { model, labels, .. } = self.run;
+        let mut tally = Tally::new(&model.target);
+        let mut batcher = model.batcher();
+        let mut rows = Rows::default();
+        for piece in 0..test.pieces {
+            test.load(piece, &mut rows)?;
+            for start in (0..rows.len()).step_by(TEST_BATCH_ROWS) {
+                let batch = batcher.batch(rows.range(start..rows.len().min(start + TEST_BATCH_ROWS)));
+                let pulled = self.job.pull(&[Pull::rows(&self.weights, &batch.keys).zeros_if_missing()]).wait()?;
+                model
+                    .predict(&batch, &pulled[0])
+                    .for_each(|(code, prediction)| tally.add(labels.truth(code), prediction));
+            }
+        }
+        Ok(tally.finish())
+    }
+
+    fn fetch(&self) -> Result<Parameters> {
+        let (mut keys, mut values) = (Vec::new(), Vec::new());
+        let mut items = self.weights.items();
+        while let Some((more_keys, more_values)) = items.next().wait()? {
+            keys.extend(more_keys);
+            values.extend(more_values);
+        }
+        ensure!(!keys.is_empty(), "no feature came in enough steps to get weights; try a lower --min-count");
+        Ok(Parameters::new(&keys, &values, self.run.model.width()))
+    }
+}

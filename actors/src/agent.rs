@@ -18,7 +18,7 @@ use uuid::Uuid;
 use crate::link::OwnedLink;
 use crate::supervision::{Base, actor};
 use crate::worker::Meter;
-use crate::{Closure, Envelope, Event, ParameterShard, Part, WorkerClient};
+use crate::{Closure, Envelope, Event, ParameterShard, SupervisedActor, WorkerClient};
 
 /// Stands in for the cluster's heartbeat timeout until a view has told it.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(3);
@@ -39,7 +39,7 @@ pub struct NodeAgent {
     /// What became of the last link.
     closure: Option<Closure>,
     /// Each shard's last report, and when it came.
-    reports: Vec<Option<(Report, Duration)>>,
+    reports: Vec<Option<(ReportToAgent, Duration)>>,
     questions: BTreeMap<u64, (Question, Duration)>,
     next_question: u64,
     /// Whether the node has finished its work, once it wants to leave, and since when it does.
@@ -67,7 +67,7 @@ pub struct AgentSetup {
     pub clock: Arc<AtomicU64>,
 }
 
-pub struct Report {
+pub struct ReportToAgent {
     pub index: usize,
     pub attempt: u32,
     pub urgent: bool,
@@ -90,12 +90,12 @@ pub struct Drain;
 actor!(NodeAgent {
     Drain => on_drain,
     Event => on_event,
-    Report => on_report,
+    ReportToAgent => on_report,
     Question => on_question,
     Goodbye => on_goodbye,
 });
 
-impl Part for NodeAgent {
+impl SupervisedActor for NodeAgent {
     const NAME: &str = "node agent";
     type Setup = AgentSetup;
 
@@ -198,7 +198,7 @@ impl NodeAgent {
 
     fn endpoints(&self) -> Vec<Endpoint> {
         let shards = self.base.setup.shards.iter().zip(self.reports.iter().flatten());
-        let endpoint = |((address, _), (last, at)): (&(String, _), &(Report, Duration))| {
+        let endpoint = |((address, _), (last, at)): (&(String, _), &(ReportToAgent, Duration))| {
             let stuck = self.base.now > *at + self.timeout() + self.view.settings.heartbeat_interval();
             if stuck {
                 reached(Branch::ShardStuck);
@@ -311,7 +311,7 @@ impl NodeAgent {
         }
     }
 
-    fn on_report(&mut self, report: Report, _: &mut Context<Self>) {
+    fn on_report(&mut self, report: ReportToAgent, _: &mut Context<Self>) {
         let (index, urgent) = (report.index, report.urgent);
         // A restarted shard has no view, and one that has it already ignores it.
         if report.report.epoch < self.view.epoch {

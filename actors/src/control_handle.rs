@@ -8,15 +8,15 @@ use crate::agent::Question;
 use crate::{Envelope, Exit, NodeAgent};
 
 #[derive(Clone)]
-pub struct Line {
+pub struct ControlHandle {
     pub agent: Addr<NodeAgent>,
     pub exit: Exit,
     pid: u32,
 }
 
-impl Line {
-    pub fn new(agent: Addr<NodeAgent>, exit: Exit) -> Line {
-        Line { agent, exit, pid: std::process::id() }
+impl ControlHandle {
+    pub fn new(agent: Addr<NodeAgent>, exit: Exit) -> ControlHandle {
+        ControlHandle { agent, exit, pid: std::process::id() }
     }
 
     /// A forked child has none of the threads, so nothing that it sent would be answered.

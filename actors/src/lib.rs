@@ -22,11 +22,11 @@ mod world;
 
 pub use activity::Activity;
 pub use agent::NodeAgent;
-pub use control_handle::{Line, unexpected};
+pub use control_handle::{ControlHandle, unexpected};
 pub use link::{Closure, Event, Inbox, Link, Outbox};
 pub use manager::NodeManager;
 pub use scheduler::Scheduler;
 pub use shard::ParameterShard;
-pub use supervision::{Crash, Envelope, Exit, MAX_ATTEMPTS, Mailbox, Part, mailbox, supervise};
+pub use supervision::{Crash, Envelope, Exit, MAX_ATTEMPTS, Mailbox, SupervisedActor, mailbox, supervise};
 pub use worker::WorkerClient;
 pub use world::{MemoryStore, Priority, SpareJob, StateStore, World};

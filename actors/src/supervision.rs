@@ -37,7 +37,7 @@ impl<M> actix::Message for Envelope<M> {
 pub struct Crash;
 
 /// A supervised actor.
-pub trait Part: Actor<Context = Context<Self>> + Supervised {
+pub trait SupervisedActor: Actor<Context = Context<Self>> + Supervised {
     const NAME: &str;
     /// What each attempt starts from.
     type Setup: Clone;
@@ -52,7 +52,7 @@ pub trait Part: Actor<Context = Context<Self>> + Supervised {
     fn tick(&mut self, elapsed: Duration, context: &mut Context<Self>);
 }
 
-pub struct Base<A: Part> {
+pub struct Base<A: SupervisedActor> {
     pub(crate) setup: A::Setup,
     pub(crate) world: Rc<dyn World>,
     pub(crate) limits: Limits,
@@ -67,7 +67,7 @@ pub struct Base<A: Part> {
     pub(crate) activity: Option<Activity>,
 }
 
-impl<A: Part> Base<A> {
+impl<A: SupervisedActor> Base<A> {
     /// What a wait that begins now counts from. `now` is up to a tick behind, and would end a short one at once.
     pub(crate) fn next_tick(&self) -> Duration {
         self.now + self.limits.tick
@@ -88,7 +88,7 @@ impl<A: Part> Base<A> {
     }
 }
 
-pub(crate) fn schedule_tick<A: Part>(actor: &mut A, context: &mut Context<A>) {
+pub(crate) fn schedule_tick<A: SupervisedActor>(actor: &mut A, context: &mut Context<A>) {
     context.run_later(actor.base().world.until_tick(), |actor, context| {
         let (base, now) = (actor.base(), Instant::now());
         let elapsed = (now - base.last_tick).min(LONGEST_TICK);
@@ -100,7 +100,7 @@ pub(crate) fn schedule_tick<A: Part>(actor: &mut A, context: &mut Context<A>) {
     });
 }
 
-/// Makes a [`Part`] an actix actor, with one method for each type of message.
+/// Makes a [`SupervisedActor`] an actix actor, with one method for each type of message.
 macro_rules! actor {
     ($actor:ty { $($message:ty => $method:ident,)* }) => {
         impl actix::Actor for $actor {
@@ -108,15 +108,15 @@ macro_rules! actor {
 
             fn started(&mut self, context: &mut Self::Context) {
                 $crate::supervision::schedule_tick(self, context);
-                $crate::Part::begin(self, context);
+                $crate::SupervisedActor::begin(self, context);
             }
         }
 
         impl actix::Supervised for $actor {
             fn restarting(&mut self, _: &mut Self::Context) {
-                let fresh = <Self as $crate::Part>::new(self.base.restarted());
+                let fresh = <Self as $crate::SupervisedActor>::new(self.base.restarted());
                 let panicked = std::mem::replace(self, fresh);
-                $crate::Part::inherit(self, panicked);
+                $crate::SupervisedActor::inherit(self, panicked);
             }
         }
 
@@ -150,9 +150,9 @@ pub fn mailbox<A: Actor>() -> (Addr<A>, Mailbox<A>) {
     (Addr::new(sender), Mailbox(receiver))
 }
 
-struct Running<A: Part>(ContextFut<A, Context<A>>);
+struct Running<A: SupervisedActor>(ContextFut<A, Context<A>>);
 
-impl<A: Part> Drop for Running<A> {
+impl<A: SupervisedActor> Drop for Running<A> {
     fn drop(&mut self) {
         // Otherwise actix would poll once more, and a crashed node would go on talking.
         self.0.ctx().terminate();
@@ -160,7 +160,7 @@ impl<A: Part> Drop for Running<A> {
 }
 
 /// Runs an actor until its node exits. After a panic it starts afresh, with the same address and queued messages.
-pub async fn supervise<A: Part>(mailbox: Mailbox<A>, setup: A::Setup, world: Rc<dyn World>, exit: Exit) {
+pub async fn supervise<A: SupervisedActor>(mailbox: Mailbox<A>, setup: A::Setup, world: Rc<dyn World>, exit: Exit) {
     let context = Context::with_receiver(mailbox.0);
     let (limits, address, last_tick) = (world.limits(), context.address(), Instant::now());
     let activity = world.watch(A::NAME);

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Declaration, Epoch, Error, Holder, Member, PartitionId, Rank, Result, ShardId, Stacks, Status, Step, TableDef,
-    TableId, Traffic,
+    DataGeneration, Declaration, Epoch, Error, Holder, Member, PartitionId, Rank, Result, SaveId, ShardId, Stacks,
+    Status, Step, TableDef, TableId, Traffic,
 };
 
 /// The most that a worker may store in a checkpoint as its own `state`.
@@ -131,7 +131,7 @@ pub struct ShardReport {
     /// The view that it has acted on.
     pub epoch: Epoch,
     /// Which partitions it is about.
-    pub born: Epoch,
+    pub data_generation: DataGeneration,
     pub bytes: u64,
     /// Rows in all its copies.
     pub rows: u64,
@@ -151,9 +151,9 @@ pub struct ShardReport {
     /// Backups that it has waited a heartbeat timeout for.
     pub unreachable: Vec<ShardId>,
     /// The save order that it has cut a partition for.
-    pub saving: Option<Epoch>,
-    pub saved: Option<(Epoch, Result<SavedFile>)>,
-    pub loaded: Option<(Epoch, Result<()>)>,
+    pub saving: Option<SaveId>,
+    pub saved: Option<(SaveId, Result<SavedFile>)>,
+    pub loaded: Option<(DataGeneration, Result<()>)>,
 }
 
 /// A checkpoint file as the manifest lists it.
@@ -188,16 +188,9 @@ pub enum Ask {
         purpose: Purpose,
         timeout: Option<Duration>,
     },
-    /// A worker that is `resting` holds up no step. It is answered `Done` when it should come back and ask again.
-    Lease {
-        name: String,
-        count: u64,
-        done: Option<u64>,
-        clock: Step,
-        resting: bool,
-    },
-    /// One caller's save or restore. The `ticket` tells a repeat from a new request.
-    Alone {
+    Lease(LeaseRequest),
+    /// An operator's save or restore. The `ticket` tells a repeat from a new request.
+    Operate {
         ticket: u64,
         purpose: Purpose,
     },
@@ -215,6 +208,19 @@ pub enum Ask {
     Stacks(String),
 }
 
+/// Asks for the next of the `count` pieces of the set `name`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LeaseRequest {
+    pub name: String,
+    pub count: u64,
+    /// The piece that the worker has just finished.
+    pub done: Option<u64>,
+    pub clock: Step,
+    /// The worker was told that no piece is free, and holds up no step. It is answered `Done` when it should ask again.
+    pub resting: bool,
+}
+
+/// What the workers meet for at a barrier.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Purpose {
     /// A worker that brings an error makes the barrier fail for all.

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Blob, Config, Epoch, Error, Member, PartitionId, Rank, Result, ShardId, Step, TableId};
+use crate::{
+    Blob, Config, Epoch, Error, Member, PartitionId, Rank, ReplicaId, Result, SaveId, ShardId, Step, TableId, Term,
+};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Request {
@@ -22,7 +24,7 @@ pub enum Reply {
         /// The ranks that the asker's parked requests wait for.
         waiting_for: Vec<Rank>,
     },
-    Written(Vec<Written>),
+    Written(Vec<WriteAck>),
     Read(Vec<(ReadId, Result<Blob>)>),
     Matched {
         copies: Vec<Matched>,
@@ -58,7 +60,7 @@ pub enum Op {
         /// A [`Pushed`] for each synchronous table that the step pushed to, in any partition.
         pushed: Blob,
         /// The checkpoint to cut once the step is applied.
-        cut: Option<Epoch>,
+        cut: Option<SaveId>,
     },
     /// Moves a joiner's clock forward without taking part in the steps between.
     Skip(Step),
@@ -107,7 +109,7 @@ pub struct Pushed {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Written {
+pub struct WriteAck {
     pub partition: PartitionId,
     pub sequence: u64,
     pub refusal: Option<Box<Error>>,
@@ -147,7 +149,7 @@ pub enum Query {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Entry {
     /// The term of the primary that numbered it.
-    pub term: Epoch,
+    pub term: Term,
     pub command: Command,
 }
 
@@ -163,14 +165,14 @@ pub enum Command {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Replicated {
     pub partition: PartitionId,
-    pub term: Epoch,
+    pub term: Term,
     /// Which of the receiver's copies this is for.
-    pub since: Epoch,
-    pub item: Item,
+    pub replica_id: ReplicaId,
+    pub item: ReplicationItem,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Item {
+pub enum ReplicationItem {
     Entry {
         number: u64,
         entry: Entry,
@@ -200,8 +202,8 @@ pub enum SnapshotPart {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Matched {
     pub partition: PartitionId,
-    pub term: Epoch,
-    pub since: Epoch,
+    pub term: Term,
+    pub replica_id: ReplicaId,
     /// The copy has the primary's entries up to this number.
     pub number: u64,
     /// Whether it has all of its snapshot.
@@ -224,13 +226,14 @@ impl Op {
     }
 }
 
-impl Item {
+impl ReplicationItem {
     fn blob_mut(&mut self) -> Option<&mut Blob> {
         match self {
-            Item::Entry { entry: Entry { command: Command::Write(write), .. }, .. } => write.op.blob_mut(),
-            Item::Snapshot { part: SnapshotPart::Records { slice: blob, .. } | SnapshotPart::Rows(blob), .. } => {
-                Some(blob)
-            }
+            ReplicationItem::Entry { entry: Entry { command: Command::Write(write), .. }, .. } => write.op.blob_mut(),
+            ReplicationItem::Snapshot {
+                part: SnapshotPart::Records { slice: blob, .. } | SnapshotPart::Rows(blob),
+                ..
+            } => Some(blob),
             _ => None,
         }
     }
@@ -238,7 +241,7 @@ impl Item {
     /// About how many bytes it takes in a frame.
     pub fn weight(&mut self) -> usize {
         let config = match self {
-            Item::Entry { entry: Entry { command: Command::Configure(config), .. }, .. } => {
+            ReplicationItem::Entry { entry: Entry { command: Command::Configure(config), .. }, .. } => {
                 16 * config.seats.len() + 512 * config.tables.len()
             }
             _ => 0,

@@ -44,6 +44,39 @@ id!(
     TableId(u32), "{}"
 );
 
+/// Defines ids that each take their value from the epoch in which something began, and so order those things in time.
+macro_rules! epoch_ids {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+        id!($(#[$doc])* $name(u64), "{}");
+
+        impl $name {
+            /// The epoch in which it began.
+            pub fn epoch(self) -> Epoch {
+                Epoch(self.0)
+            }
+        }
+
+        impl From<Epoch> for $name {
+            fn from(epoch: Epoch) -> Self {
+                $name(epoch.0)
+            }
+        }
+    )*};
+}
+
+epoch_ids! {
+    /// The period for which one shard is a partition's primary.
+    Term;
+    /// Tells apart the copies that one shard has had of one partition. A copy that is dropped and made again has a new id.
+    ReplicaId;
+    /// Names one set of partitions. A restore replaces them all, and so begins a new generation.
+    DataGeneration;
+    /// One attempt at a checkpoint.
+    SaveId;
+    /// One version of the workers, the tables and the save order, which every partition takes into its log.
+    ConfigVersion;
+}
+
 impl Epoch {
     pub fn next(self) -> Epoch {
         Epoch(self.0 + 1)

@@ -10,12 +10,12 @@ mod control;
 mod data;
 mod error;
 mod ids;
-mod news;
 mod optimizer;
 mod section;
 mod status;
 mod table;
 mod view;
+mod view_change;
 pub mod wire;
 
 use std::sync::Arc;
@@ -25,13 +25,13 @@ pub use control::*;
 pub use data::*;
 pub use error::{Error, Result, list};
 pub use ids::*;
-pub use news::ViewChange;
 pub use optimizer::*;
-pub use section::{Section, SectionWriter, Sections, sections};
+pub use section::{Argument, Section, SectionWriter, Sections, sections};
 use serde::{Deserialize, Serialize};
 pub use status::*;
 pub use table::*;
 pub use view::*;
+pub use view_change::ViewChange;
 
 /// Everything that crosses a link.
 #[derive(Debug, Clone, Serialize, Deserialize)]

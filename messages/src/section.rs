@@ -13,10 +13,57 @@ pub struct Section<'a> {
     pub table: TableId,
     /// Values per key. It is 0 where only keys travel.
     pub width: usize,
-    /// In a push, the bits of the learning rate. In a pull, 1 if missing rows read as zeros.
-    pub argument: u32,
+    pub argument: Argument,
     pub keys: &'a [u64],
     pub values: &'a [f32],
+}
+
+/// The one setting that travels with a section. Its meaning depends on what the section is for, and only its 32 bits are
+/// sent and stored, so each meaning has a constructor and an accessor.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Argument(u32);
+
+impl Argument {
+    pub const NONE: Argument = Argument(0);
+
+    /// For a push.
+    #[inline]
+    pub fn from_learning_rate(lr: f32) -> Argument {
+        Argument(lr.to_bits())
+    }
+
+    #[inline]
+    pub fn learning_rate(self) -> f32 {
+        f32::from_bits(self.0)
+    }
+
+    /// For a pull: whether keys with no row read as zeros, rather than as their first value.
+    pub fn from_zeros_if_missing(zeros: bool) -> Argument {
+        Argument(zeros.into())
+    }
+
+    #[inline]
+    pub fn zeros_if_missing(self) -> bool {
+        self.0 == 1
+    }
+
+    /// For a load: how many updates the table has had. With 0, the table keeps its count.
+    pub fn from_update_count(count: u64) -> Argument {
+        Argument(count.try_into().unwrap_or(u32::MAX))
+    }
+
+    pub fn update_count(self) -> Option<u64> {
+        (self.0 != 0).then_some(self.0.into())
+    }
+
+    /// For a block of admission counts: 0 for the present period, and 1 for the last.
+    pub fn from_period(period: usize) -> Argument {
+        Argument(period as u32)
+    }
+
+    pub fn period(self) -> usize {
+        self.0 as usize
+    }
 }
 
 impl Section<'_> {
@@ -69,7 +116,7 @@ impl<'a> Iterator for Sections<'a> {
         let values = &rest.get(..value_bytes.checked_next_multiple_of(8)?)?[..value_bytes];
         self.last = self.last.end..self.last.end + Section::size(count, width);
         let (keys, values) = (bytemuck::cast_slice(keys), bytemuck::cast_slice(values));
-        Some(Section { table: TableId(table), width, argument, keys, values })
+        Some(Section { table: TableId(table), width, argument: Argument(argument), keys, values })
     }
 }
 
@@ -86,7 +133,7 @@ impl SectionWriter {
 
     /// Adds a section, and returns its values for the caller to fill in.
     #[inline]
-    pub fn add(&mut self, table: TableId, argument: u32, keys: &[u64], width: usize) -> &mut [f32] {
+    pub fn add(&mut self, table: TableId, argument: Argument, keys: &[u64], width: usize) -> &mut [f32] {
         let (places, values) = self.add_empty(table, argument, keys.len(), width);
         places.copy_from_slice(keys);
         values
@@ -94,11 +141,17 @@ impl SectionWriter {
 
     /// The same, but the caller fills in the keys too.
     #[inline]
-    pub fn add_empty(&mut self, table: TableId, argument: u32, count: usize, width: usize) -> (&mut [u64], &mut [f32]) {
+    pub fn add_empty(
+        &mut self,
+        table: TableId,
+        argument: Argument,
+        count: usize,
+        width: usize,
+    ) -> (&mut [u64], &mut [f32]) {
         let start = self.written;
         self.written += Section::size(count, width);
         let (header, rest) = self.buffer[start..self.written].split_at_mut(HEADER_BYTES);
-        header.copy_from_slice(bytemuck::bytes_of(&[table.0, count as u32, width as u32, argument]));
+        header.copy_from_slice(bytemuck::bytes_of(&[table.0, count as u32, width as u32, argument.0]));
         let (key_bytes, rest) = rest.split_at_mut(count * 8);
         let (values, padding) = bytemuck::cast_slice_mut::<u8, f32>(rest).split_at_mut(count * width);
         if let Some(padding) = padding.first_mut() {

@@ -8,7 +8,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Epoch, Error, Member, PartitionId, Rank, Result, ShardId, Step, TableDef, TableId, list};
+use crate::{
+    ConfigVersion, DataGeneration, Epoch, Error, Member, PartitionId, Rank, ReplicaId, Result, SaveId, ShardId, Step,
+    TableDef, TableId, Term, list,
+};
 
 pub const MAX_PARTITIONS: usize = 16_384;
 
@@ -21,8 +24,9 @@ pub struct View {
     pub settings: Settings,
     /// Whether all the servers and workers that the scheduler waited for have come.
     pub formed: bool,
-    /// The epoch in which the partitions began, empty or from a checkpoint.
-    pub born: Epoch,
+    /// Changes when all partitions begin anew, empty or from a checkpoint.
+    #[serde(rename = "born")]
+    pub data_generation: DataGeneration,
     /// Sorted by id.
     pub shards: Vec<ShardInfo>,
     /// Empty until the first servers have all come.
@@ -69,8 +73,8 @@ pub enum Health {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Placement {
-    /// The epoch in which the present primary took over.
-    pub term: Epoch,
+    /// Changes whenever the primary does.
+    pub term: Term,
     /// The complete copies, the primary first. Never empty.
     pub copies: Vec<Holder>,
     /// A copy that is being filled.
@@ -91,18 +95,18 @@ impl Placement {
     }
 }
 
-/// One copy of a partition. A shard that loses a copy and is given one again has a new `since`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// One copy of a partition.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Holder {
     pub shard: ShardId,
-    pub since: Epoch,
+    #[serde(rename = "since")]
+    pub replica_id: ReplicaId,
 }
 
 /// The part of the view that each partition takes into its own log, so that its copies agree on it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Config {
-    /// The epoch of its last change.
-    pub version: Epoch,
+    pub version: ConfigVersion,
     /// The ranks that a step waits for, in order.
     pub seats: Vec<Seat>,
     /// Sorted by id.
@@ -140,11 +144,11 @@ pub struct Seat {
 /// Tells each primary to write its partitions to a checkpoint.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SaveOrder {
-    pub id: Epoch,
+    pub id: SaveId,
     pub url: String,
     pub name: String,
     /// The order that this one may be a delta on.
-    pub base: Option<Epoch>,
+    pub base: Option<SaveId>,
     /// Cut at the end of the first step that a worker marks with `id`, rather than at once. Every partition sees every
     /// tick, so all choose the same step.
     pub at_tick: bool,
@@ -153,8 +157,8 @@ pub struct SaveOrder {
 /// Tells each shard to load its part of a checkpoint beside what it holds. Nothing is replaced until all have.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RestoreOrder {
-    /// Becomes the view's `born`.
-    pub id: Epoch,
+    /// Becomes the view's `data_generation`.
+    pub id: DataGeneration,
     pub url: String,
     pub name: String,
     pub step: Step,

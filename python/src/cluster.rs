@@ -25,6 +25,7 @@ struct Settings {
     threads: Option<u32>,
     memory_limit: Option<u64>,
     listen: Option<String>,
+    http: Option<String>,
     job: Option<String>,
     token: Option<String>,
     on_worker_loss: String,
@@ -68,6 +69,7 @@ impl Cluster {
             threads = settings.threads,
             memory_limit = settings.memory_limit,
             listen = settings.listen,
+            http = settings.http,
             job_name = settings.job,
             heartbeat_timeout = settings.heartbeat_timeout.map(|timeout| timeout.0),
             formation_timeout = settings.formation_timeout.map(|timeout| timeout.0),
@@ -79,6 +81,10 @@ impl Cluster {
 
     fn address(&self, py: Python<'_>) -> PyResult<String> {
         self.with(py, |cluster| Ok(cluster.address().into()))
+    }
+
+    fn http_address(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        self.with(py, |cluster| Ok(cluster.http_address().map(|address| address.to_string())))
     }
 
     fn connect(&self, py: Python<'_>, rank: u32) -> PyResult<Job> {

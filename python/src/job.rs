@@ -11,7 +11,7 @@ use tokio::sync::Mutex;
 
 use crate::checkpoint::Checkpoint;
 use crate::table::{Keys, Store, Values};
-use crate::wait::{Arrays, Pending, into_arrays, wait, wait_at_most};
+use crate::wait::{Arrays, PyPending, into_arrays, wait, wait_at_most};
 use crate::{Seconds, Unforked, apply, security, to_json};
 
 /// Finishing is part of an interpreter's exit, so it waits less long for a silent scheduler than other calls do.
@@ -111,21 +111,21 @@ impl Job {
         Ok(into_arrays(py, wait(py, self.within(timeout)?.pull(&pulls(&parts)?))?))
     }
 
-    fn start_pull(&self, py: Python<'_>, parts: Vec<PullPart<'_>>, for_next_step: bool) -> PyResult<Pending> {
+    fn start_pull(&self, py: Python<'_>, parts: Vec<PullPart<'_>>, for_next_step: bool) -> PyResult<PyPending> {
         let mut pulls = pulls(&parts)?;
         if for_next_step {
             pulls.iter_mut().for_each(|pull| *pull = pull.for_next_step());
         }
-        wait(py, self.0.get()?.start_pull(&pulls)).map(Pending::new)
+        wait(py, self.0.get()?.start_pull(&pulls)).map(PyPending::new)
     }
 
     fn push(&self, py: Python<'_>, parts: Vec<PushPart<'_>>, timeout: Option<Seconds>) -> PyResult<()> {
         wait(py, self.within(timeout)?.push(&pushes(&parts)?))
     }
 
-    fn start_push(&self, py: Python<'_>, parts: Vec<PushPart<'_>>) -> PyResult<Pending> {
+    fn start_push(&self, py: Python<'_>, parts: Vec<PushPart<'_>>) -> PyResult<PyPending> {
         let pending = wait(py, self.0.get()?.start_push(&pushes(&parts)?))?;
-        Ok(Pending::new(async { pending.await.map(|()| Vec::new()) }))
+        Ok(PyPending::new(async { pending.await.map(|()| Vec::new()) }))
     }
 
     fn step(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {

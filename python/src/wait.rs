@@ -80,8 +80,8 @@ pub fn into_arrays(py: Python<'_>, pulled: Pulled) -> Arrays {
 }
 
 /// A pull or a push that is under way. Any thread may wait for it, any number of times.
-#[pyclass(frozen, module = "paramesh._native")]
-pub struct Pending(Unforked<Mutex<Progress>>);
+#[pyclass(frozen, module = "paramesh._native", name = "Pending")]
+pub struct PyPending(Unforked<Mutex<Progress>>);
 
 enum Progress {
     Running(Pin<Box<dyn Future<Output = Result<Pulled>> + Send>>),
@@ -89,14 +89,14 @@ enum Progress {
     Converted(Arrays),
 }
 
-impl Pending {
-    pub fn new(future: impl Future<Output = Result<Pulled>> + Send + 'static) -> Pending {
-        Pending(Unforked::new(Mutex::new(Progress::Running(Box::pin(future)))))
+impl PyPending {
+    pub fn new(future: impl Future<Output = Result<Pulled>> + Send + 'static) -> PyPending {
+        PyPending(Unforked::new(Mutex::new(Progress::Running(Box::pin(future)))))
     }
 }
 
 #[pymethods]
-impl Pending {
+impl PyPending {
     fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Arrays> {
         let progress = self.0.get()?;
         let mut progress = wait_at_most(py, timeout, "the servers to answer; the call is still under way", async {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use paramesh_actors::agent::AgentSetup;
-use paramesh_actors::{Line, mailbox, unexpected};
+use paramesh_actors::{ControlHandle, mailbox, unexpected};
 use paramesh_messages::{Answer, Ask, Purpose, Role};
 
 use crate::background::sleep;
@@ -18,7 +18,7 @@ use crate::{Call, Checkpoint, Error, Result, Security, Stacks, Status};
 /// An operator's handle on a cluster. It takes no part in the job, and works before the cluster has formed.
 #[derive(Clone)]
 pub struct Admin {
-    line: Line,
+    control: ControlHandle,
     /// Starts at random, so that no two handles use the same.
     next_ticket: Arc<AtomicU64>,
     _threads: Option<Arc<Threads>>,
@@ -48,21 +48,21 @@ impl Admin {
         let setup = AgentSetup { patience, ..agent_setup(scheduler, host.identity(Role::Observer)) };
         let next_ticket = Arc::new(AtomicU64::new(setup.identity.incarnation.as_u64_pair().1));
         spawn_actor(host, "paramesh-admin", agent_mailbox, setup)?;
-        Ok(Admin { line: Line::new(agent, host.exit()), next_ticket, _threads: None })
+        Ok(Admin { control: ControlHandle::new(agent, host.exit()), next_ticket, _threads: None })
     }
 
     pub(crate) fn is_forked(&self) -> bool {
-        self.line.is_forked()
+        self.control.is_forked()
     }
 
     pub fn status(&self) -> Call<'_, Status> {
-        Call::new(self.line.status())
+        Call::new(self.control.status())
     }
 
     /// What the actors and threads of a node, or of `scheduler`, are doing. A node answers even if a shard of it is stuck.
     pub fn stacks<'a>(&'a self, node_id: &'a str) -> Call<'a, Stacks> {
         Call::new(async move {
-            match self.line.ask(Ask::Stacks(node_id.into())).await? {
+            match self.control.ask(Ask::Stacks(node_id.into())).await? {
                 Answer::Stacks(stacks) => Ok(*stacks),
                 other => Err(unexpected(&other)),
             }
@@ -75,7 +75,7 @@ impl Admin {
         Call::new(async move {
             let start = Instant::now();
             loop {
-                let status = self.line.status().await?;
+                let status = self.control.status().await?;
                 if status.is_settled() {
                     return Ok(status);
                 }
@@ -97,44 +97,44 @@ impl Admin {
     /// Announces that the cluster will have `to` servers. If they have not all come by the formation timeout, those that
     /// did are sent away again. Returns at once.
     pub fn scale_out(&self, to: u32) -> Call<'_, ()> {
-        Call::new(self.line.tell(Ask::ScaleOut { to }))
+        Call::new(self.control.tell(Ask::ScaleOut { to }))
     }
 
     /// Calls off the scale-out that is in progress.
     pub fn roll_back_scale_out(&self) -> Call<'_, ()> {
-        Call::new(self.line.tell(Ask::RollBack))
+        Call::new(self.control.tell(Ask::RollBack))
     }
 
     /// Tells the servers with these node ids to hand over their partitions and exit. Returns at once.
     pub fn scale_in(&self, node_ids: impl IntoIterator<Item = impl Into<String>>) -> Call<'_, ()> {
-        Call::new(self.line.tell(Ask::ScaleIn(node_ids.into_iter().map(Into::into).collect())))
+        Call::new(self.control.tell(Ask::ScaleIn(node_ids.into_iter().map(Into::into).collect())))
     }
 
     /// Treats a server or a worker as lost, for good. A server with a partition's only working copy is refused.
     pub fn evict(&self, node_id: &str) -> Call<'_, ()> {
-        Call::new(self.line.tell(Ask::Evict(node_id.into())))
+        Call::new(self.control.tell(Ask::Evict(node_id.into())))
     }
 
     /// Takes a checkpoint while training goes on, and returns when it is complete.
     pub fn save<'a>(&'a self, url: &'a str) -> Call<'a, Checkpoint> {
-        Call::new(async { self.alone(Purpose::Save { url: absolute_url(url)?, state: None }).await })
+        Call::new(async { self.operate(Purpose::Save { url: absolute_url(url)?, state: None }).await })
     }
 
     /// Replaces the whole model with a checkpoint, and evicts the workers. Without `force`, a cluster that holds rows is
     /// refused. If the checkpoint cannot be loaded, nothing changes.
     pub fn restore<'a>(&'a self, url: &'a str, force: bool) -> Call<'a, Checkpoint> {
-        Call::new(async move { self.alone(Purpose::Restore { url: absolute_url(url)?, force }).await })
+        Call::new(async move { self.operate(Purpose::Restore { url: absolute_url(url)?, force }).await })
     }
 
-    async fn alone(&self, purpose: Purpose) -> Result<Checkpoint> {
+    async fn operate(&self, purpose: Purpose) -> Result<Checkpoint> {
         let ticket = self.next_ticket.fetch_add(1, Ordering::Relaxed);
-        Checkpoint::required(passed(self.line.ask(Ask::Alone { ticket, purpose }).await?)?, None)
+        Checkpoint::required(passed(self.control.ask(Ask::Operate { ticket, purpose }).await?)?, None)
     }
 
     /// Ends the job. The scheduler and the servers exit, and what is not in a checkpoint is gone.
     pub fn stop(&self) -> Call<'_, ()> {
         Call::new(async {
-            self.line.tell(Ask::Stop).await.or_else(|error| self.line.exit.result().unwrap_or(Err(error)))
+            self.control.tell(Ask::Stop).await.or_else(|error| self.control.exit.result().unwrap_or(Err(error)))
         })
     }
 }

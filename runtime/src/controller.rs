@@ -13,7 +13,7 @@ use paramesh_protocol::shard::Memory;
 use serde::Deserialize;
 
 use crate::node::{Host, PATIENCE, Threads, agent_setup, spawn_actor};
-use crate::transport::security::{Credentials, Given};
+use crate::transport::security::{Credentials, SecuritySettings};
 use crate::transport::{accept, advertised, bind, resolve, resolve_any};
 use crate::{Call, DEFAULT_JOB, Error, Result, Security, setters};
 
@@ -118,7 +118,7 @@ impl ServerConfig {
                 .transpose()
         };
         let tls = [file.tls_cert, file.tls_key, file.tls_ca];
-        let given = Given { token: file.token, token_file: file.token_file, tls, insecure: file.insecure };
+        let given = SecuritySettings { token: file.token, token_file: file.token_file, tls, insecure: file.insecure };
         let security = given.check().map_err(|error| invalid(error.to_string()))?;
         let default = ServerConfig::default();
         Ok(ServerConfig {

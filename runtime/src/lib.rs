@@ -39,9 +39,9 @@ pub use transport::security::Security;
 /// What the `paramesh` command and the simulator build on. It is no part of the public API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::launchers::{Assignment, Duty, Environment, Place, from_spec, join, split};
+    pub use crate::launchers::{Assignment, Environment, LaunchRole, ListenAt, from_spec, join, split};
     pub use crate::node::{Host, Task, agent_setup};
-    pub use crate::transport::security::{FROM_COMMAND_LINE, Given};
+    pub use crate::transport::security::{FROM_COMMAND_LINE, SecuritySettings};
     pub use crate::transport::{advertised, resolve, resolve_any};
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::join3;
 use paramesh_actors::manager::ManagerSetup;
 use paramesh_actors::scheduler::SchedulerSetup;
-use paramesh_actors::{Exit, MemoryStore, StateStore, World, mailbox, supervise};
+use paramesh_actors::{Exit, MemoryStore, NodeManager, StateStore, World, mailbox, supervise};
 use paramesh_messages::{MAX_PARTITIONS, Schedule, check_name};
 use paramesh_protocol::control::{MAX_NODES, Options};
 
@@ -193,7 +193,7 @@ impl SchedulerBuilder {
 
     /// Returns once it listens.
     pub fn start(self) -> Result<Scheduler> {
-        let (options, state) = (self.checked_options()?, Store::open(self.state.as_deref())?);
+        let (options, state) = (self.checked_options()?, StatePlace::open(self.state.as_deref())?);
         let options = Options { max_states_bytes: state.max_states_bytes(), ..options };
         let credentials = Credentials::load(self.security.as_ref())?;
         let (listener, address) = bind(credentials.may_listen(resolve(&self.listen)?[0])?)?;
@@ -201,7 +201,10 @@ impl SchedulerBuilder {
             let mut threads = Threads::owned(credentials.clone());
             crate::http::start(listen, address, credentials.clone(), &mut threads).map(|bound| (bound, threads))
         };
-        let http = self.http.as_deref().map(serve_http).transpose()?;
+        let http = self.http.as_deref().map(serve_http).transpose().map_err(|error| match error {
+            Error::Invalid(problem) => Error::Invalid(format!("--http: {problem}")),
+            error => Error::Failed(format!("--http: {error}")),
+        })?;
         let mut threads = Threads::owned(credentials.clone());
         let exit = threads.exit();
         let run = async move |world: Rc<dyn World>| {
@@ -209,12 +212,17 @@ impl SchedulerBuilder {
                 Ok(Some(store)) => store,
                 ended => return exit.finish(ended.map(drop)),
             };
-            let ((manager, manager_mailbox), (scheduler, scheduler_mailbox)) = (mailbox(), mailbox());
+            let ((manager, manager_mailbox), (scheduler, scheduler_mailbox)) = (mailbox::<NodeManager>(), mailbox());
             let setup =
                 ManagerSetup { scheduler, job: options.job.clone(), heartbeat_timeout: options.heartbeat_timeout };
             join3(
                 supervise(manager_mailbox, setup, world.clone(), exit.clone()),
-                supervise(scheduler_mailbox, SchedulerSetup { options, store, manager: manager.clone() }, world, exit),
+                supervise(
+                    scheduler_mailbox,
+                    SchedulerSetup { options, store, manager: manager.clone().recipient() },
+                    world,
+                    exit,
+                ),
                 accept(listener, manager.recipient(), credentials),
             )
             .await;
@@ -225,29 +233,29 @@ impl SchedulerBuilder {
 }
 
 /// Where the state is to be kept.
-enum Store {
+enum StatePlace {
     Memory,
     Directory(StateDir),
     #[cfg(feature = "etcd")]
     Etcd(crate::storage::Etcd),
 }
 
-impl Store {
+impl StatePlace {
     fn max_states_bytes(&self) -> usize {
         match self {
             // The scheduler's state may hold them three times, and has to fit in one request of 1.5 MiB.
             #[cfg(feature = "etcd")]
-            Store::Etcd(_) => 256 << 10,
+            StatePlace::Etcd(_) => 256 << 10,
             _ => Options::MAX_STATES_BYTES,
         }
     }
 
-    fn open(place: Option<&Path>) -> Result<Store> {
-        let Some(place) = place else { return Ok(Store::Memory) };
+    fn open(place: Option<&Path>) -> Result<StatePlace> {
+        let Some(place) = place else { return Ok(StatePlace::Memory) };
         match place.to_str().and_then(|place| place.split_once("://")) {
-            None => StateDir::open(place).map(Store::Directory),
+            None => StateDir::open(place).map(StatePlace::Directory),
             #[cfg(feature = "etcd")]
-            Some(("etcd", place)) => crate::storage::Etcd::new(place).map(Store::Etcd),
+            Some(("etcd", place)) => crate::storage::Etcd::new(place).map(StatePlace::Etcd),
             Some((scheme, _)) => Err(Error::Invalid(format!(
                 "the state cannot be kept in {scheme}://, but in a directory or, with the Cargo feature `etcd`, in etcd://"
             ))),
@@ -263,10 +271,10 @@ impl Store {
         exit: &Exit,
     ) -> Result<Option<Rc<dyn StateStore>>> {
         Ok(Some(match self {
-            Store::Memory => Rc::new(MemoryStore::default()),
-            Store::Directory(directory) => Rc::new(directory),
+            StatePlace::Memory => Rc::new(MemoryStore::default()),
+            StatePlace::Directory(directory) => Rc::new(directory),
             #[cfg(feature = "etcd")]
-            Store::Etcd(etcd) => {
+            StatePlace::Etcd(etcd) => {
                 let listener = listener.try_clone().and_then(tokio::net::TcpListener::from_std);
                 let listener = listener.map_err(|error| Error::Failed(format!("cannot listen: {error}")))?;
                 // Meanwhile it hangs up on nodes, which then try the other schedulers.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paramesh_messages::{Ask, Command, Item, Message, Op, Reply, Request, SnapshotPart, Upcall};
+use paramesh_messages::{Ask, Command, Message, Op, ReplicationItem, Reply, Request, SnapshotPart, Upcall};
 use tokio::sync::oneshot;
 
 use crate::Sim;
@@ -87,13 +87,13 @@ impl Moment {
                 writes.iter().any(|(_, write)| of_op(&write.op, Moment::Write))
             }
             Message::ToShard { request: Request::Replicate(items), .. } => items.iter().any(|item| match &item.item {
-                Item::Snapshot { part: SnapshotPart::Records { .. }, .. } => self == Moment::SnapshotStart,
-                Item::Snapshot { part: SnapshotPart::Rows(_), .. } => self == Moment::SnapshotRows,
-                Item::Snapshot { part: SnapshotPart::End, .. } => self == Moment::SnapshotEnd,
-                Item::Entry { entry, .. } => {
+                ReplicationItem::Snapshot { part: SnapshotPart::Records { .. }, .. } => self == Moment::SnapshotStart,
+                ReplicationItem::Snapshot { part: SnapshotPart::Rows(_), .. } => self == Moment::SnapshotRows,
+                ReplicationItem::Snapshot { part: SnapshotPart::End, .. } => self == Moment::SnapshotEnd,
+                ReplicationItem::Entry { entry, .. } => {
                     matches!(&entry.command, Command::Write(write) if of_op(&write.op, Moment::Replication))
                 }
-                Item::Committed(_) => false,
+                ReplicationItem::Committed(_) => false,
             }),
             Message::FromShard(Reply::Matched { copies, .. }) => self == Moment::Confirmation && !copies.is_empty(),
             Message::FromShard(Reply::Written(_)) => self == Moment::Acknowledgement,

@@ -190,7 +190,9 @@ impl Nemesis {
             } else if is_whole(&status) && sim.is_current(&status) && !self.leaving.iter().any(is_leaving) {
                 let (copies, view) = (sim.inspect().await, sim.view());
                 let held = |id, shard| {
-                    copies.iter().any(|copy| (copy.partition, copy.shard, copy.born) == (id, shard, view.born))
+                    copies.iter().any(|copy| {
+                        (copy.partition, copy.shard, copy.data_generation) == (id, shard, view.data_generation)
+                    })
                 };
                 let all_held =
                     view.placements().all(|(id, placement)| placement.copies.iter().all(|copy| held(id, copy.shard)));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use paramesh_actors::Envelope;
 use paramesh_actors::shard::{CopyDigest, Inspect};
 use paramesh_messages::{
-    Answer, Epoch, Message, Notice, PartitionId, Reply, Request, ShardId, Upcall, View, ViewChange,
+    Answer, DataGeneration, Epoch, Message, Notice, PartitionId, Reply, Request, ShardId, Upcall, View, ViewChange,
 };
 use paramesh_protocol::control::State;
 use tokio::sync::oneshot;
@@ -20,7 +20,7 @@ pub struct Oracles {
     views: RefCell<BTreeMap<(Uuid, Epoch), Arc<View>>>,
     newest: RefCell<Arc<View>>,
     /// By the partitions' birth, partition and position.
-    digests: RefCell<BTreeMap<(Uuid, Epoch, PartitionId, u64), CopyDigest>>,
+    digests: RefCell<BTreeMap<(Uuid, DataGeneration, PartitionId, u64), CopyDigest>>,
 }
 
 impl Sim {
@@ -88,7 +88,7 @@ impl Sim {
     /// Compares every copy with all that were ever seen at the same position (SAME).
     pub(crate) async fn compare_copies(&self) {
         for copy in self.inspect().await {
-            let key = (self.view().cluster, copy.born, copy.partition, copy.applied);
+            let key = (self.view().cluster, copy.data_generation, copy.partition, copy.applied);
             let known = self.0.oracles.digests.borrow_mut().entry(key).or_insert(copy.clone()).clone();
             if known.digest != copy.digest {
                 let CopyDigest { partition, applied, shard, .. } = copy;

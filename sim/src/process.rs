@@ -97,7 +97,7 @@ impl World for Machine {
     }
 
     fn storage(&self, url: &str) -> Result<Rc<dyn Storage>> {
-        Ok(Rc::new(crate::storage::Place { machine: self.clone(), url: url.into() }))
+        Ok(Rc::new(crate::storage::SimStorage { machine: self.clone(), url: url.into() }))
     }
 }
 

@@ -77,16 +77,16 @@ impl Sim {
 }
 
 #[derive(Clone)]
-pub struct Place {
+pub struct SimStorage {
     pub machine: Machine,
     pub url: String,
 }
 
-impl Place {
+impl SimStorage {
     fn run<T>(
         &self,
         path: &str,
-        work: impl FnOnce(&Place, String) -> Result<T> + 'static,
+        work: impl FnOnce(&SimStorage, String) -> Result<T> + 'static,
     ) -> LocalBoxFuture<'static, Result<T>> {
         let (place, path) = (self.clone(), format!("{}/{path}", self.url));
         Box::pin(async move {
@@ -107,7 +107,7 @@ impl Place {
     }
 }
 
-impl Storage for Place {
+impl Storage for SimStorage {
     fn directories(&self) -> LocalBoxFuture<'static, Result<Vec<String>>> {
         self.run("", |place, prefix| {
             let files = place.disk().files.borrow();

@@ -16,7 +16,7 @@ use futures_util::future::{OptionFuture, try_join};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use paramesh::internal::{
-    Assignment, Duty, Environment, Place, advertised, from_spec, join, resolve, resolve_any, split,
+    Assignment, Environment, LaunchRole, ListenAt, advertised, from_spec, join, resolve, resolve_any, split,
 };
 use paramesh::{Admin, Controller, Role, Scheduler, ServerConfig};
 use serde_json::json;
@@ -116,7 +116,7 @@ impl LaunchArgs {
         command.args(args).env("PARAMESH_SCHEDULER", scheduler).env("PARAMESH_JOB", &self.cluster.job);
         command.envs(assignment.rank.map(|rank| ("PARAMESH_RANK", rank.to_string())));
         command.envs(assignment.node_id.as_ref().map(|id| ("PARAMESH_NODE_ID", id)));
-        command.envs((assignment.duty == Duty::Observer).then_some(("PARAMESH_ROLE", "observer")));
+        command.envs((assignment.role == LaunchRole::Observer).then_some(("PARAMESH_ROLE", "observer")));
         Ok(command)
     }
 
@@ -128,9 +128,9 @@ impl LaunchArgs {
         if let Some(state) = &self.state {
             builder = builder.state(state);
         }
-        let http = self.http.clone().unwrap_or_else(|| match assignment.duty {
-            Duty::Scheduler { http_port: Some(0) } => HTTP_OFF.into(),
-            Duty::Scheduler { http_port: Some(port) } => join("127.0.0.1", port),
+        let http = self.http.clone().unwrap_or_else(|| match assignment.role {
+            LaunchRole::Scheduler { http_port: Some(0) } => HTTP_OFF.into(),
+            LaunchRole::Scheduler { http_port: Some(port) } => join("127.0.0.1", port),
             // Jobs that share a machine have been given different ports, and must not meet on this one.
             _ => join("127.0.0.1", if port == 7400 { 7401 } else { 0 }),
         });
@@ -146,7 +146,7 @@ impl LaunchArgs {
         let mut config = ServerConfig::new(scheduler).job_name(&self.cluster.job).listen(listen).advertise(host);
         config = config.drain_timeout(self.drain_timeout).connect_timeout(self.cluster.formation_timeout);
         // Beside a worker, the id and the rank are the worker's.
-        if let Duty::Server(_) = assignment.duty {
+        if let LaunchRole::Server(_) = assignment.role {
             config = config.assigned(assignment.rank, assignment.node_id.clone());
         }
         if let Some(limit) = self.memory_limit {
@@ -166,12 +166,12 @@ fn listening(host: &str, port: u16) -> String {
 }
 
 /// The host and the first port of a server.
-fn locate(place: &Place, scheduler: &str) -> Result<(String, u16)> {
+fn locate(place: &ListenAt, scheduler: &str) -> Result<(String, u16)> {
     let address = match place {
-        Place::Listed(address) => address.clone(),
-        Place::Host(host) => join(host, 0),
-        Place::Interface(name) => join(&paddle::interface("DMLC_INTERFACE", name)?.to_string(), 0),
-        Place::Route => advertised(([0, 0, 0, 0], 0).into(), None, resolve_any(scheduler)?)?,
+        ListenAt::Listed(address) => address.clone(),
+        ListenAt::Host(host) => join(host, 0),
+        ListenAt::Interface(name) => join(&paddle::interface("DMLC_INTERFACE", name)?.to_string(), 0),
+        ListenAt::Route => advertised(([0, 0, 0, 0], 0).into(), None, resolve_any(scheduler)?)?,
     };
     split(&address).map(|(host, port)| (host.into(), port)).with_context(|| format!("{address:?} is not an address"))
 }
@@ -183,7 +183,7 @@ fn is_same(one: &str, other: &str) -> bool {
 
 pub fn launch(args: LaunchArgs) -> Result<()> {
     let mut assignment = args.assignment()?;
-    let is_worker = matches!(assignment.duty, Duty::Worker | Duty::Colocated { .. });
+    let is_worker = matches!(assignment.role, LaunchRole::Worker | LaunchRole::Colocated { .. });
     assignment.rank = args.rank.filter(|_| is_worker).or(assignment.rank);
     assignment.node_id = args.node_id.clone().or(assignment.node_id);
     let address = args.scheduler.clone().map_or(assignment.scheduler.clone(), Ok)?;
@@ -192,16 +192,18 @@ pub fn launch(args: LaunchArgs) -> Result<()> {
         args.cluster.servers.map_or(assignment.servers.clone(), Ok)?;
         args.cluster.workers.map_or(assignment.workers.clone(), Ok)?;
     }
-    let (has_scheduler, place) = match &assignment.duty {
-        Duty::Scheduler { .. } => (true, None),
-        Duty::Server(place @ Place::Listed(own)) => (assignment.rank == Some(0) && is_same(own, &address), Some(place)),
-        Duty::Server(place) => (false, Some(place)),
-        Duty::Colocated { has_server, has_scheduler } if args.scheduler.is_none() => {
-            (has_scheduler.clone()?, has_server.clone()?.then_some(&Place::Route))
+    let (has_scheduler, place) = match &assignment.role {
+        LaunchRole::Scheduler { .. } => (true, None),
+        LaunchRole::Server(place @ ListenAt::Listed(own)) => {
+            (assignment.rank == Some(0) && is_same(own, &address), Some(place))
+        }
+        LaunchRole::Server(place) => (false, Some(place)),
+        LaunchRole::Colocated { has_server, has_scheduler } if args.scheduler.is_none() => {
+            (has_scheduler.clone()?, has_server.clone()?.then_some(&ListenAt::Route))
         }
         _ => (false, None),
     };
-    let runs_command = is_worker || assignment.duty == Duty::Observer;
+    let runs_command = is_worker || assignment.role == LaunchRole::Observer;
     let mut worker = runs_command.then(|| args.worker(&assignment, &address)).transpose()?;
     if let Some(worker) = worker.as_mut().filter(|_| !has_scheduler && place.is_none()) {
         return Err(worker.exec()).with_context(|| format!("cannot run {:?}", args.command[0]));

@@ -51,24 +51,24 @@ pub struct RunArgs {
 }
 
 #[derive(Clone, PartialEq)]
-enum Role {
+enum ProcessKind {
     Scheduler,
     Server(String),
     Worker(u32),
 }
 
-impl std::fmt::Display for Role {
+impl std::fmt::Display for ProcessKind {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Role::Scheduler => f.write_str("the scheduler"),
-            Role::Server(id) => f.write_str(id),
-            Role::Worker(rank) => write!(f, "worker {rank}"),
+            ProcessKind::Scheduler => f.write_str("the scheduler"),
+            ProcessKind::Server(id) => f.write_str(id),
+            ProcessKind::Worker(rank) => write!(f, "worker {rank}"),
         }
     }
 }
 
 struct Running {
-    role: Role,
+    role: ProcessKind,
     process: Process,
     started: Instant,
     attempt: u32,
@@ -105,10 +105,10 @@ pub fn run(args: RunArgs, program: Vec<OsString>) -> Result<()> {
 }
 
 impl Supervisor {
-    fn start(&mut self, role: Role, attempt: u32) -> Result<()> {
+    fn start(&mut self, role: ProcessKind, attempt: u32) -> Result<()> {
         let RunArgs { cluster, listen, http, threads, memory_limit, command } = &mut self.args;
         let process = match &role {
-            Role::Scheduler => {
+            ProcessKind::Scheduler => {
                 let state = format!("--state={}", self.state.path().display());
                 let own = vec![format!("--listen={listen}"), format!("--http={http}"), state];
                 let (process, bound) =
@@ -116,14 +116,14 @@ impl Supervisor {
                 (*listen, *http) = (bound.listen, bound.http.unwrap_or_else(|| super::options::HTTP_OFF.into()));
                 process
             }
-            Role::Server(id) => {
+            ProcessKind::Server(id) => {
                 let mut flags =
                     vec![format!("--scheduler={listen}"), format!("--node-id={id}"), format!("--job={}", cluster.job)];
                 flags.push(format!("--threads={threads}"));
                 flags.extend(memory_limit.map(|limit| format!("--memory-limit={}", limit.as_u64())));
                 self.launcher.start("server", &flags)?.0
             }
-            Role::Worker(rank) => {
+            ProcessKind::Worker(rank) => {
                 let mut worker = Command::new(&command[0]);
                 // An id that this process has inherited cannot be that of every worker.
                 super::security::pass_on(worker.env_remove("PARAMESH_NODE_ID"));
@@ -141,27 +141,27 @@ impl Supervisor {
     }
 
     fn has_workers(&self) -> bool {
-        self.running.iter().any(|running| matches!(running.role, Role::Worker(_)))
+        self.running.iter().any(|running| matches!(running.role, ProcessKind::Worker(_)))
     }
 
     /// Starts servers until `wanted` are staying or on their way, as far as `status` knows.
     fn top_up(&mut self, wanted: u32, status: &Status) -> Result<()> {
         let is_coming = |running: &&Running| {
-            matches!(running.role, Role::Server(_))
+            matches!(running.role, ProcessKind::Server(_))
                 && status.nodes.iter().all(|node| node.pid != running.process.0.id())
         };
         for _ in status.staying_servers() + self.running.iter().filter(is_coming).count()..wanted as usize {
             self.servers_started += 1;
-            self.start(Role::Server(format!("server-{}", self.servers_started - 1)), 1)?;
+            self.start(ProcessKind::Server(format!("server-{}", self.servers_started - 1)), 1)?;
         }
         Ok(())
     }
 
     async fn supervise(&mut self) -> Result<()> {
-        self.start(Role::Scheduler, 1)?;
+        self.start(ProcessKind::Scheduler, 1)?;
         tracing::info!("the scheduler is at {}, and its dashboard is {}", self.args.listen, self.args.http);
         self.top_up(self.args.cluster.servers(), &Status::default())?;
-        (0..self.args.cluster.workers()).try_for_each(|rank| self.start(Role::Worker(rank), 1))?;
+        (0..self.args.cluster.workers()).try_for_each(|rank| self.start(ProcessKind::Worker(rank), 1))?;
 
         let admin = Admin::connect(&self.args.listen, self.args.cluster.formation_timeout)?;
         let mut status = std::pin::pin!(Fuse::terminated());
@@ -185,7 +185,7 @@ impl Supervisor {
             if let Some(status) = self.running[at].process.0.try_wait()? {
                 let Running { role, started, attempt, .. } = self.running.remove(at);
                 if self.should_restart(&role, status)? {
-                    let short = if matches!(role, Role::Worker(_)) { SHORT_WORKER_LIFE } else { SHORT_LIFE };
+                    let short = if matches!(role, ProcessKind::Worker(_)) { SHORT_WORKER_LIFE } else { SHORT_LIFE };
                     let attempt = if started.elapsed() < short { attempt + 1 } else { 1 };
                     ensure!(attempt <= MAX_ATTEMPTS, "{role} died {MAX_ATTEMPTS} times running ({status})");
                     tracing::warn!("{role} died ({status}); starting it again");
@@ -196,20 +196,24 @@ impl Supervisor {
         Ok(())
     }
 
-    fn should_restart(&mut self, role: &Role, status: ExitStatus) -> Result<bool> {
+    fn should_restart(&mut self, role: &ProcessKind, status: ExitStatus) -> Result<bool> {
         let (killed, policy) = (status.signal().is_some(), self.args.cluster.on_worker_loss);
         match role {
-            Role::Worker(_) if status.success() => self.workers_succeeded += 1,
-            Role::Worker(_) if policy == WorkerLoss::Continue => {
+            ProcessKind::Worker(_) if status.success() => self.workers_succeeded += 1,
+            ProcessKind::Worker(_) if policy == WorkerLoss::Continue => {
                 tracing::warn!("{role} failed ({status}); going on without it")
             }
-            Role::Worker(_) if killed && policy == WorkerLoss::Wait => return Ok(true),
-            Role::Scheduler if killed => return Ok(true),
+            ProcessKind::Worker(_) if killed && policy == WorkerLoss::Wait => return Ok(true),
+            ProcessKind::Scheduler if killed => return Ok(true),
             // One that exits with 0 has handed over, or the job has ended.
-            Role::Server(_) => {
-                return Ok(!status.success() && self.running.iter().any(|running| running.role == Role::Scheduler));
+            ProcessKind::Server(_) => {
+                return Ok(
+                    !status.success() && self.running.iter().any(|running| running.role == ProcessKind::Scheduler)
+                );
             }
-            Role::Scheduler if status.success() => bail!("the scheduler was stopped before the workers were done"),
+            ProcessKind::Scheduler if status.success() => {
+                bail!("the scheduler was stopped before the workers were done")
+            }
             _ => bail!("{role} failed ({status})"),
         }
         Ok(false)
@@ -217,7 +221,7 @@ impl Supervisor {
 
     async fn stop_workers(&mut self) {
         let mut workers: Vec<_> =
-            self.running.extract_if(.., |running| matches!(running.role, Role::Worker(_))).collect();
+            self.running.extract_if(.., |running| matches!(running.role, ProcessKind::Worker(_))).collect();
         workers.iter_mut().for_each(|worker| worker.process.signal(Signal::SIGTERM));
         let start = Instant::now();
         while start.elapsed() < GRACE

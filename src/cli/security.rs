@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 use clap::Args;
 
-use paramesh::internal::{FROM_COMMAND_LINE, Given};
+use paramesh::internal::{FROM_COMMAND_LINE, SecuritySettings};
 
 // The variables are not clap's to read: it would show their values in `--help`, and let them conflict with flags.
 #[derive(Args)]
@@ -36,7 +36,7 @@ impl SecurityArgs {
     /// Makes them the settings of every node that this process starts.
     pub fn adopt(self) -> Result<()> {
         let SecurityArgs { token, token_file, tls_cert, tls_key, tls_ca, insecure } = self;
-        let given = Given { token, token_file, tls: [tls_cert, tls_key, tls_ca], insecure };
+        let given = SecuritySettings { token, token_file, tls: [tls_cert, tls_key, tls_ca], insecure };
         let _ = FROM_COMMAND_LINE.set(given.or_env()?.check()?);
         Ok(())
     }

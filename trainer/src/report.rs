@@ -8,7 +8,7 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
-use super::input::{Role, Schema};
+use super::input::{ColumnRole, Schema};
 use super::labels::Target;
 use super::run::Run;
 use super::worker::Outcome;
@@ -34,10 +34,10 @@ fn bar(length: u64, template: &str) -> ProgressBar {
 pub fn describe(run: &Run, workers: u32) {
     if let Schema::Table(table) = &run.model.schema {
         let roles = [
-            ("label", Role::Label),
-            ("categorical", Role::Categorical),
-            ("numeric", Role::Numeric),
-            ("ignored", Role::Ignored),
+            ("label", ColumnRole::Label),
+            ("categorical", ColumnRole::Categorical),
+            ("numeric", ColumnRole::Numeric),
+            ("ignored", ColumnRole::Ignored),
         ];
         for (title, role) in roles {
             let columns = table.columns.iter().filter(|column| column.role == role);

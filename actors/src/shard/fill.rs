@@ -1,31 +1,31 @@
 //! Scanning snapshots for new copies.
 
 use actix::Context;
-use paramesh_protocol::shard::{REST, Reader, Replica, Role};
+use paramesh_protocol::shard::{REST, Replica, ReplicaRole, SnapshotUse};
 
 use super::ParameterShard;
 use crate::Envelope;
 
-pub struct Rested;
+pub struct ResumeScan;
 
 impl ParameterShard {
     /// Goes as far as the links to the new copies have room.
     pub(super) fn fill_copies(&mut self) {
-        if self.out.filling.is_empty() || self.is_resting {
+        if self.out.filling.is_empty() || self.is_scan_paused {
             return;
         }
-        self.is_resting = self.pace.must_rest(self.started.elapsed());
-        if self.is_resting {
+        self.is_scan_paused = self.pace.must_rest(self.started.elapsed());
+        if self.is_scan_paused {
             let address = self.base.address.clone();
             tokio::task::spawn_local(async move {
                 tokio::time::sleep(REST).await;
-                address.do_send(Envelope(Rested));
+                address.do_send(Envelope(ResumeScan));
             });
             return;
         }
         let limits = self.base.limits;
         for id in std::mem::take(&mut self.out.filling) {
-            let Some(Some(Replica { role: Role::Primary(primary), log, partition, .. })) =
+            let Some(Some(Replica { role: ReplicaRole::Primary(primary), log, partition, .. })) =
                 self.replicas.get_mut(id.index())
             else {
                 continue;
@@ -38,15 +38,15 @@ impl ParameterShard {
                     self.out.filling.insert(id);
                     break;
                 }
-                partition.scan(Reader::Copy(shard), limits.frame_bytes, &mut self.store);
+                partition.scan(SnapshotUse::Copy(shard), limits.frame_bytes, &mut self.store);
                 primary.stream(log, partition, &mut self.out);
                 self.peers.replicate(&self.view, &mut self.out, limits.frame_bytes);
             }
         }
     }
 
-    pub(super) fn on_rested(&mut self, _: Rested, _: &mut Context<Self>) {
-        self.is_resting = false;
+    pub(super) fn on_resume_scan(&mut self, _: ResumeScan, _: &mut Context<Self>) {
+        self.is_scan_paused = false;
         self.flush();
     }
 }

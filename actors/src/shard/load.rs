@@ -9,7 +9,7 @@ use actix::{Addr, AsyncContext, Context, SpawnHandle, WrapFuture};
 use futures_util::TryStreamExt;
 use paramesh_formats::Storage;
 use paramesh_formats::checkpoint::{Block, CheckpointReader};
-use paramesh_messages::{Epoch, Error, PartitionId, RestoreOrder, Result, Section, TableId};
+use paramesh_messages::{DataGeneration, Error, PartitionId, RestoreOrder, Result, Section, TableId};
 use paramesh_protocol::shard::Partition;
 
 use super::ParameterShard;
@@ -24,9 +24,9 @@ pub struct Load {
     outcome: Option<Result<()>>,
 }
 
-pub struct Loaded(Epoch, Progress);
+pub struct LoadEvent(DataGeneration, LoadProgress);
 
-enum Progress {
+enum LoadProgress {
     /// How many more rows of a table a partition may get.
     Expect(PartitionId, TableId, usize),
     Blocks(Vec<Block>),
@@ -34,7 +34,7 @@ enum Progress {
 }
 
 impl Load {
-    pub fn outcome(&self) -> Option<(Epoch, Result<()>)> {
+    pub fn outcome(&self) -> Option<(DataGeneration, Result<()>)> {
         Some((self.order.id, self.outcome.clone()?))
     }
 }
@@ -46,7 +46,7 @@ async fn read(
     shard: &Addr<ParameterShard>,
 ) -> Result<()> {
     let deliver = async |progress| {
-        let _ = shard.send(Envelope(Loaded(order.id, progress))).await;
+        let _ = shard.send(Envelope(LoadEvent(order.id, progress))).await;
         tokio::task::yield_now().await;
     };
     let reader = CheckpointReader::open(storage, &order.url, &order.name).await?;
@@ -56,10 +56,10 @@ async fn read(
         let mut batches = link.blocks(wanted);
         let mut next = batches.try_next().await?;
         for ((partition, table), rows) in link.row_counts(wanted) {
-            deliver(Progress::Expect(partition, table, rows)).await;
+            deliver(LoadProgress::Expect(partition, table, rows)).await;
         }
         while let Some(blocks) = next {
-            deliver(Progress::Blocks(blocks)).await;
+            deliver(LoadProgress::Blocks(blocks)).await;
             next = batches.try_next().await?;
         }
     }
@@ -73,11 +73,11 @@ impl ParameterShard {
         let mut loaded = BTreeMap::new();
         if let Some(load) = self.load.take_if(|load| order.as_ref().is_none_or(|order| order.id != load.order.id)) {
             context.cancel_future(load.task);
-            if load.order.id == self.view.born {
+            if load.order.id == self.view.data_generation {
                 loaded = load.partitions;
             } else {
                 load.partitions.into_values().for_each(|partition| partition.release(&mut self.store.arena));
-                self.chores.trimming = true;
+                self.background.trimming = true;
             }
         }
         let Some(order) = order.filter(|_| self.load.is_none()) else { return loaded };
@@ -95,24 +95,24 @@ impl ParameterShard {
         let (address, storage, copy) = (self.base.address.clone(), self.base.world.storage(&order.url), order.clone());
         let task = async move {
             let outcome = async { read(&copy, mine, storage?, &address).await }.await;
-            address.do_send(Envelope(Loaded(copy.id, Progress::Done(outcome))));
+            address.do_send(Envelope(LoadEvent(copy.id, LoadProgress::Done(outcome))));
         };
         self.load = Some(Load { order, task: context.spawn(task.into_actor(self)), ids, partitions, outcome: None });
         loaded
     }
 
-    pub(super) fn on_loaded(&mut self, Loaded(id, progress): Loaded, context: &mut Context<Self>) {
+    pub(super) fn on_load_event(&mut self, LoadEvent(id, progress): LoadEvent, context: &mut Context<Self>) {
         let Some(load) = self.load.as_mut().filter(|load| load.order.id == id && load.outcome.is_none()) else {
             return;
         };
         let arena = &mut self.store.arena;
         match progress {
-            Progress::Expect(partition, table, rows) => {
+            LoadProgress::Expect(partition, table, rows) => {
                 if let (Some(partition), Some(&table)) = (load.partitions.get_mut(&partition), load.ids.get(&table)) {
                     partition.reserve(table, rows, arena);
                 }
             }
-            Progress::Blocks(blocks) => {
+            LoadProgress::Blocks(blocks) => {
                 for block in blocks {
                     let section = block.section();
                     if let (Some(partition), Some(&table)) =
@@ -122,7 +122,7 @@ impl ParameterShard {
                     }
                 }
             }
-            Progress::Done(outcome) => load.outcome = Some(outcome),
+            LoadProgress::Done(outcome) => load.outcome = Some(outcome),
         }
         self.share.publish(arena);
         if load.outcome.is_none() && self.share.is_full(arena) {

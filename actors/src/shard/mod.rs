@@ -1,6 +1,6 @@
 //! The ParameterShard: one server thread's partitions, as primary or backup.
 
-mod chores;
+mod background;
 mod fill;
 mod load;
 mod report;
@@ -11,22 +11,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Addr, Context};
-use chores::{Chores, Turn};
-use fill::Rested;
-use load::{Load, Loaded};
+use background::{Background, BackgroundTurn};
+use fill::ResumeScan;
+use load::{Load, LoadEvent};
 use paramesh_messages::{
     Command, Epoch, Error, Matched, Message, Op, PartitionId, Replicated, Reply, Request, ShardId, Verb, View, Write,
 };
 use paramesh_protocol::LinkId;
 use paramesh_protocol::probe::{Branch, Bug, planted, reached};
-use paramesh_protocol::shard::{Memory, Outgoing, Pace, Partition, Primary, Replica, Role, Share, Store};
+use paramesh_protocol::shard::{Memory, Outgoing, Pace, Partition, Primary, Replica, ReplicaRole, ShardStore, Share};
 pub use report::{CopyDigest, Inspect};
-use save::{Save, Saving};
+use save::{Save, SaveEvent};
 use tokio::time::Instant;
 
 use crate::peers::Peers;
 use crate::supervision::{Base, actor};
-use crate::{Event, Link, NodeAgent, Part, Priority};
+use crate::{Event, Link, NodeAgent, Priority, SupervisedActor};
 
 /// Partitions whose keys are looked up in one pass, before their entries are applied.
 const PARTITIONS_AT_ONCE: usize = 64;
@@ -37,7 +37,7 @@ pub struct ParameterShard {
     view: Arc<View>,
     /// By partition.
     replicas: Vec<Option<Replica>>,
-    store: Store,
+    store: ShardStore,
     share: Share,
     /// The links that it has dialed, to its backups.
     peers: Peers,
@@ -50,10 +50,10 @@ pub struct ParameterShard {
     /// Requests from senders with a newer view, and all that followed them on their links. It is bounded by what the
     /// senders may have unanswered.
     held: VecDeque<(Link, Epoch, Request)>,
-    chores: Chores,
+    background: Background,
     pace: Pace,
     /// From scanning for new copies.
-    is_resting: bool,
+    is_scan_paused: bool,
     /// Whether the view has it being given a new copy.
     takes_copies: bool,
     save: Option<Save>,
@@ -72,14 +72,14 @@ pub struct ShardSetup {
 actor!(ParameterShard {
     Event => on_event,
     Arc<View> => on_view,
-    Saving => on_saving,
-    Loaded => on_loaded,
-    Turn => on_turn,
-    Rested => on_rested,
+    SaveEvent => on_save_event,
+    LoadEvent => on_load_event,
+    BackgroundTurn => on_turn,
+    ResumeScan => on_resume_scan,
     Inspect => on_inspect,
 });
 
-impl Part for ParameterShard {
+impl SupervisedActor for ParameterShard {
     const NAME: &str = "shard";
     type Setup = ShardSetup;
 
@@ -88,17 +88,17 @@ impl Part for ParameterShard {
             id: ShardId(base.world.random()),
             view: Arc::default(),
             replicas: Vec::new(),
-            store: Store::new(base.limits),
+            store: ShardStore::new(base.limits),
             share: Share::new(base.setup.memory.clone()),
             peers: Peers::new(base.world.clone(), base.address.clone().recipient()),
             out: Outgoing::default(),
             touched: Vec::new(),
             held: VecDeque::new(),
-            chores: Chores::default(),
+            background: Background::default(),
             pace: Pace::new(Duration::ZERO),
             started: Instant::now(),
             links: BTreeMap::new(),
-            is_resting: false,
+            is_scan_paused: false,
             takes_copies: false,
             save: None,
             load: None,
@@ -129,7 +129,7 @@ impl Part for ParameterShard {
         for (id, replica) in PartitionId::all(self.replicas.len()).zip(&mut self.replicas) {
             let Some(Replica { role, log, partition, .. }) = replica else { continue };
             held_bytes += partition.held_bytes();
-            if let Role::Primary(primary) = role {
+            if let ReplicaRole::Primary(primary) = role {
                 lost.iter().for_each(|&shard| primary.resend(shard, log, partition));
                 primary.announce(log, &mut self.out);
                 self.touched.extend((!lost.is_empty()).then_some(id));
@@ -137,7 +137,7 @@ impl Part for ParameterShard {
         }
         self.share.held_bytes = held_bytes;
         self.pace.count(self.started.elapsed());
-        self.tidy();
+        self.reclaim_memory();
         self.check_save(elapsed, context);
         self.flush();
         self.report_if_due();
@@ -178,7 +178,7 @@ impl ParameterShard {
                 self.links.remove(&link.id());
                 self.held.retain(|(from, ..)| *from != link);
                 for replica in self.replicas.iter_mut().flatten() {
-                    if let Role::Primary(primary) = &mut replica.role {
+                    if let ReplicaRole::Primary(primary) = &mut replica.role {
                         primary.forget(link.id());
                     }
                 }
@@ -202,7 +202,9 @@ impl ParameterShard {
                 self.pace.serve(reads.len());
                 for read in reads {
                     match self.replicas.get_mut(read.partition.index()) {
-                        Some(Some(Replica { role: Role::Primary(primary), log, .. })) if primary.term <= epoch => {
+                        Some(Some(Replica { role: ReplicaRole::Primary(primary), log, .. }))
+                            if primary.term.epoch() <= epoch =>
+                        {
                             self.touched.extend((!log.entries.is_empty()).then_some(read.partition));
                             primary.read(link.id(), read, &mut self.out);
                         }
@@ -218,13 +220,13 @@ impl ParameterShard {
     }
 
     fn write(&mut self, link: &Link, epoch: Epoch, id: PartitionId, mut write: Write) {
-        let Some(Some(Replica { role: Role::Primary(primary), log, partition, .. })) =
+        let Some(Some(Replica { role: ReplicaRole::Primary(primary), log, partition, .. })) =
             self.replicas.get_mut(id.index())
         else {
             return self.out.moved(link.id());
         };
         // A sender that does not know of this term will send all its writes again, in order, once it does.
-        if primary.term > epoch {
+        if primary.term.epoch() > epoch {
             return self.out.moved(link.id());
         }
         if let Op::Rows(Verb::Push | Verb::Assign | Verb::Load | Verb::Whole(_), blob) = &write.op {
@@ -242,9 +244,13 @@ impl ParameterShard {
     }
 
     /// Takes an item from a primary, unless the view says that it is not the primary any more.
-    fn receive(&mut self, link: &Link, Replicated { partition: id, term, since, item }: Replicated) -> Option<Matched> {
+    fn receive(
+        &mut self,
+        link: &Link,
+        Replicated { partition: id, term, replica_id, item }: Replicated,
+    ) -> Option<Matched> {
         let placement = self.view.partitions.get(id.index())?;
-        let mine = placement.holder(self.id).is_some_and(|holder| holder.since == since);
+        let mine = placement.holder(self.id).is_some_and(|holder| holder.replica_id == replica_id);
         if !mine || placement.term != term && !planted(Bug::NoFencing) {
             reached(Branch::StaleTermFenced);
             self.out.moved(link.id());
@@ -252,12 +258,12 @@ impl ParameterShard {
         }
         if Replica::is_superseded(self.replicas[id.index()].as_ref(), &item) {
             self.discard(id);
-            self.replicas[id.index()] = Some(Replica::new(since, Partition::new(id)));
+            self.replicas[id.index()] = Some(Replica::new(replica_id, Partition::new(id)));
         }
         let replica = self.replicas[id.index()].as_mut()?;
         let number = replica.receive(id, item, &mut self.store.arena);
         self.touched.push(id);
-        Some(Matched { partition: id, term, since, number: number?, complete: replica.is_complete() })
+        Some(Matched { partition: id, term, replica_id, number: number?, complete: replica.is_complete() })
     }
 
     fn reply(&mut self, link: &Link, mut reply: Reply) {
@@ -267,7 +273,7 @@ impl ParameterShard {
                 peer.unanswered.pop_front();
                 peer.full = full;
                 for matched in copies {
-                    if let Some(Some(Replica { role: Role::Primary(primary), .. })) =
+                    if let Some(Some(Replica { role: ReplicaRole::Primary(primary), .. })) =
                         self.replicas.get_mut(matched.partition.index())
                     {
                         primary.matched(from, matched, &mut self.out);
@@ -284,7 +290,7 @@ impl ParameterShard {
         if let Some(mut replica) = self.replicas[id.index()].take() {
             replica.demote(&mut self.out);
             replica.partition.release(&mut self.store.arena);
-            self.chores.trimming = true;
+            self.background.trimming = true;
         }
     }
 
@@ -293,29 +299,34 @@ impl ParameterShard {
             return;
         }
         let old = std::mem::replace(&mut self.view, view.clone());
-        self.chores.trimming |= old.config.tables.iter().any(|def| view.config.position(def.id).is_none());
-        if view.born != old.born {
+        self.background.trimming |= old.config.tables.iter().any(|def| view.config.position(def.id).is_none());
+        if view.data_generation != old.data_generation {
             PartitionId::all(self.replicas.len()).for_each(|id| self.discard(id));
             self.replicas.resize_with(view.partitions.len(), || None);
         }
         let mut loaded = self.follow_restore_order(context);
         for (id, placement) in view.placements() {
             let holder = placement.holder(self.id);
-            if self.replicas[id.index()].as_ref().map(|replica| replica.since) != holder.map(|holder| holder.since) {
+            if self.replicas[id.index()].as_ref().map(|replica| replica.replica_id)
+                != holder.map(|holder| holder.replica_id)
+            {
                 self.discard(id);
-                if holder.is_some_and(|holder| holder.since == view.born && placement.copies.contains(&holder)) {
+                if let Some(holder) = holder
+                    && holder.replica_id.epoch() == view.data_generation.epoch()
+                    && placement.copies.contains(&holder)
+                {
                     let partition = loaded.remove(&id).unwrap_or_else(|| Partition::new(id));
-                    self.replicas[id.index()] = Some(Replica::new(view.born, partition));
+                    self.replicas[id.index()] = Some(Replica::new(holder.replica_id, partition));
                 }
             }
             let Some(replica) = &mut self.replicas[id.index()] else { continue };
             if replica.primary().is_none_or(|primary| primary.term != placement.term) {
                 replica.demote(&mut self.out);
                 if placement.primary() == self.id {
-                    replica.role = Role::Primary(Primary::new(id, placement, &replica.log));
+                    replica.role = ReplicaRole::Primary(Primary::new(id, placement, &replica.log));
                 }
             }
-            if let Role::Primary(primary) = &mut replica.role {
+            if let ReplicaRole::Primary(primary) = &mut replica.role {
                 primary.follow(&view, &mut replica.log, &mut replica.partition);
                 self.touched.push(id);
             }
@@ -335,11 +346,11 @@ impl ParameterShard {
     /// Acts on all that has arrived, and sends what comes of it.
     fn flush(&mut self) {
         self.touched.dedup();
-        self.put_off_pushes();
+        self.acknowledge_early();
         for ids in self.touched.chunks(PARTITIONS_AT_ONCE) {
             let mut wanted = Vec::new();
             let replicas = ids.iter().filter_map(|id| self.replicas.get(id.index())?.as_ref());
-            replicas.for_each(|replica| replica.foresee(&self.store.lookups, &mut wanted));
+            replicas.for_each(|replica| replica.collect_lookups(&self.store.lookups, &mut wanted));
             if !wanted.is_empty() {
                 self.store.lookups.find(&self.store.arena, &wanted);
             }

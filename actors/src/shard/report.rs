@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use actix::Context;
-use paramesh_messages::{Epoch, PartitionId, Rank, ShardId, ShardReport, Step};
+use paramesh_messages::{DataGeneration, PartitionId, Rank, ShardId, ShardReport, Step};
 use paramesh_protocol::LinkId;
 use paramesh_protocol::shard::Partition;
 use tokio::sync::oneshot;
 
 use super::ParameterShard;
 use crate::Envelope;
-use crate::agent::Report;
+use crate::agent::ReportToAgent;
 
 /// The most late workers that a shard names, so that a heartbeat does not grow with their number (BOUND).
 const NAMED_RANKS: usize = 8;
@@ -38,7 +38,7 @@ pub struct Inspect(pub oneshot::Sender<Vec<CopyDigest>>);
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CopyDigest {
     pub shard: ShardId,
-    pub born: Epoch,
+    pub data_generation: DataGeneration,
     pub partition: PartitionId,
     pub applied: u64,
     /// Entries that it has but has not applied.
@@ -67,7 +67,7 @@ impl ParameterShard {
         let mut report = ShardReport {
             shard: self.id,
             epoch: self.view.epoch,
-            born: self.view.born,
+            data_generation: self.view.data_generation,
             bytes: self.share.bytes() as u64,
             moved_bytes: self.out.moved_bytes,
             waiting_for: self.waiting_for(None),
@@ -96,7 +96,7 @@ impl ParameterShard {
 
         self.reported = Reported { at: self.base.now, trained: report.trained, rows: report.rows > 0 };
         let (index, attempt) = (self.base.setup.index, self.base.attempt);
-        self.base.setup.agent.do_send(Envelope(Report { index, attempt, urgent, report }));
+        self.base.setup.agent.do_send(Envelope(ReportToAgent { index, attempt, urgent, report }));
     }
 
     pub(super) fn on_inspect(&mut self, Inspect(reply): Inspect, _: &mut Context<Self>) {
@@ -104,7 +104,14 @@ impl ParameterShard {
             let replica = replica.as_ref().filter(|replica| replica.is_complete())?;
             let (applied, pending) = (replica.log.applied, replica.log.entries.len());
             let digest = replica.partition.digest(&self.store.arena);
-            Some(CopyDigest { shard: self.id, born: self.view.born, partition, applied, pending, digest })
+            Some(CopyDigest {
+                shard: self.id,
+                data_generation: self.view.data_generation,
+                partition,
+                applied,
+                pending,
+                digest,
+            })
         });
         let _ = reply.send(copies.collect());
     }

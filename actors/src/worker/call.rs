@@ -8,7 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 /// Some of a call's pieces, on their way from the caller's thread to the client.
 pub struct Chunk {
-    pub call: Arc<dyn Progress>,
+    pub call: Arc<dyn CallProgress>,
     pub work: Work,
     /// Its share of the worker's budget, given back when all of it is answered.
     pub permit: Option<OwnedSemaphorePermit>,
@@ -23,7 +23,7 @@ pub enum Work {
 }
 
 /// The client's side of a call.
-pub trait Progress: Send + Sync {
+pub trait CallProgress: Send + Sync {
     fn read(&self, partition: PartitionId, answer: Result<Blob>);
     fn written(&self, refusal: Option<Error>);
     /// Ends the call at once.
@@ -33,7 +33,7 @@ pub trait Progress: Send + Sync {
 type Accept<T> = Box<dyn FnMut(&mut T, PartitionId, &Blob) -> Result<()> + Send>;
 
 /// Builds a `T` from the answers, on the client's thread, while they are still in its cache.
-pub struct Call<T>(Mutex<Option<Open<T>>>);
+pub struct CallState<T>(Mutex<Option<Open<T>>>);
 
 struct Open<T> {
     value: T,
@@ -44,15 +44,15 @@ struct Open<T> {
     reply: oneshot::Sender<Result<T>>,
 }
 
-impl<T: Send + 'static> Call<T> {
+impl<T: Send + 'static> CallState<T> {
     pub fn new(
         pieces: usize,
         value: T,
         accept: impl FnMut(&mut T, PartitionId, &Blob) -> Result<()> + Send + 'static,
-    ) -> (Arc<Call<T>>, oneshot::Receiver<Result<T>>) {
+    ) -> (Arc<CallState<T>>, oneshot::Receiver<Result<T>>) {
         let (reply, result) = oneshot::channel();
         let open = Open { value, accept: Box::new(accept), unanswered: pieces, applied: false, refusal: None, reply };
-        let call = Arc::new(Call(Mutex::new(Some(open))));
+        let call = Arc::new(CallState(Mutex::new(Some(open))));
         call.answer(0, |_| Ok(()));
         (call, result)
     }
@@ -82,7 +82,7 @@ impl<T: Send + 'static> Call<T> {
     }
 }
 
-impl<T: Send + 'static> Progress for Call<T> {
+impl<T: Send + 'static> CallProgress for CallState<T> {
     fn read(&self, partition: PartitionId, answer: Result<Blob>) {
         self.answer(1, |open| (open.accept)(&mut open.value, partition, &answer?));
     }

@@ -10,19 +10,19 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
 use actix::{AsyncContext, Context, WrapFuture};
-pub use call::{Call, Chunk, Progress, Work};
+pub use call::{CallProgress, CallState, Chunk, Work};
 use futures_util::future::LocalBoxFuture;
 pub(crate) use meter::Meter;
 use meter::Timing;
 use paramesh_messages::{
-    Admission, Author, Error, Message, Op, PartitionId, Read, ReadId, Reply, Request, ShardId, View, Write, Written,
+    Admission, Author, Error, Message, Op, PartitionId, Read, ReadId, Reply, Request, ShardId, View, Write, WriteAck,
 };
 use paramesh_protocol::probe::{Branch, reached};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::peers::Peers;
 use crate::supervision::{Base, actor};
-use crate::{Event, Link, Part, World};
+use crate::{Event, Link, SupervisedActor, World};
 
 pub struct WorkerClient {
     base: Base<Self>,
@@ -30,10 +30,10 @@ pub struct WorkerClient {
     admission: Option<Admission>,
     peers: Peers,
     /// By partition.
-    lanes: Vec<Lane>,
+    write_queues: Vec<WriteQueue>,
     /// Chunks that are not yet answered, by their number. They are bounded by the worker's budget.
-    flights: BTreeMap<u64, Flight>,
-    next_flight: u64,
+    sent: BTreeMap<u64, SentChunk>,
+    next_chunk: u64,
     awaiting: Vec<AwaitReady>,
     meter: Meter,
 }
@@ -50,15 +50,15 @@ impl SharedView {
 
 /// The writes to one partition that are not yet answered, in order.
 #[derive(Default)]
-struct Lane {
+struct WriteQueue {
     /// The sequence number of the first.
     settled: u64,
     /// `None` once answered. Each has the number of its flight.
     writes: VecDeque<Option<(Op, u64)>>,
 }
 
-struct Flight {
-    call: Arc<dyn Progress>,
+struct SentChunk {
+    call: Arc<dyn CallProgress>,
     _permit: Option<OwnedSemaphorePermit>,
     /// Each with whether it is still unanswered.
     partitions: Vec<(PartitionId, bool)>,
@@ -78,7 +78,7 @@ pub struct AwaitReady {
 }
 
 /// Runs a task on the client's thread, where storage can be reached.
-pub struct Run(pub Box<dyn FnOnce(Rc<dyn World>) -> LocalBoxFuture<'static, ()> + Send>);
+pub struct RunTask(pub Box<dyn FnOnce(Rc<dyn World>) -> LocalBoxFuture<'static, ()> + Send>);
 
 actor!(WorkerClient {
     Event => on_event,
@@ -86,11 +86,11 @@ actor!(WorkerClient {
     Admission => on_admission,
     AwaitReady => on_await_ready,
     Chunk => on_chunk,
-    Run => on_run,
+    RunTask => on_run,
     Meter => on_meter,
 });
 
-impl Part for WorkerClient {
+impl SupervisedActor for WorkerClient {
     const NAME: &str = "worker's client";
     type Setup = SharedView;
 
@@ -105,9 +105,9 @@ impl Part for WorkerClient {
             view: Arc::default(),
             admission: None,
             peers: Peers::new(base.world.clone(), base.address.clone().recipient()),
-            lanes: Vec::new(),
-            flights: BTreeMap::new(),
-            next_flight: 0,
+            write_queues: Vec::new(),
+            sent: BTreeMap::new(),
+            next_chunk: 0,
             awaiting: Vec::new(),
             meter: Meter::default(),
             base,
@@ -119,8 +119,8 @@ impl Part for WorkerClient {
     }
 
     fn tick(&mut self, elapsed: Duration, _: &mut Context<Self>) {
-        let written = self.view.partitions.iter().zip(&self.lanes).filter(|(_, lane)| !lane.writes.is_empty());
-        let read = self.flights.values().flat_map(Flight::open).map(|id| &self.view.partitions[id.index()]);
+        let written = self.view.partitions.iter().zip(&self.write_queues).filter(|(_, queue)| !queue.writes.is_empty());
+        let read = self.sent.values().flat_map(SentChunk::open).map(|id| &self.view.partitions[id.index()]);
         let owing = written.map(|(placement, _)| placement).chain(read).map(|placement| placement.primary()).collect();
         let lost = self.peers.tick(&self.view, elapsed, &owing);
         if !lost.is_empty() {
@@ -131,7 +131,7 @@ impl Part for WorkerClient {
     }
 }
 
-impl Flight {
+impl SentChunk {
     fn open(&self) -> impl Iterator<Item = PartitionId> {
         self.partitions.iter().filter(|(_, open)| *open).map(|(id, _)| *id)
     }
@@ -165,10 +165,10 @@ impl<T> Frames<T> {
 
 impl WorkerClient {
     fn add_write(&self, frames: &mut Frames<(PartitionId, Write)>, id: PartitionId, offset: usize) {
-        let (lane, admission) = (&self.lanes[id.index()], self.admission.unwrap_or_default());
-        let Some((op, _)) = &lane.writes[offset] else { return };
+        let (queue, admission) = (&self.write_queues[id.index()], self.admission.unwrap_or_default());
+        let Some((op, _)) = &queue.writes[offset] else { return };
         let author = Author { rank: admission.rank, member: admission.member };
-        let write = Write { author, sequence: lane.settled + offset as u64, settled: lane.settled, op: op.clone() };
+        let write = Write { author, sequence: queue.settled + offset as u64, settled: queue.settled, op: op.clone() };
         let bytes = 64 + op.blob().map_or(0, |blob| blob.len());
         frames.add(self.view.partitions[id.index()].primary(), (id, write), bytes, self.base.limits.frame_bytes);
     }
@@ -188,13 +188,13 @@ impl WorkerClient {
             Work::Write(ops) => (ops.iter().map(|op| (op.0, true)).collect(), matches!(ops[0].1, Op::Rows(..))),
             Work::Read(reads) => (reads.iter().map(|read| (read.0, true)).collect(), false),
         };
-        if partitions.iter().any(|(id, _)| id.index() >= self.lanes.len()) {
+        if partitions.iter().any(|(id, _)| id.index() >= self.write_queues.len()) {
             return call.fail(restored());
         }
-        let (number, unanswered, started) = (self.next_flight, partitions.len(), self.base.next_tick());
-        self.next_flight += 1;
+        let (number, unanswered, started) = (self.next_chunk, partitions.len(), self.base.next_tick());
+        self.next_chunk += 1;
         let timeout = timeout.unwrap_or(self.view.settings.step_timeout);
-        let mut flight = Flight {
+        let mut sent = SentChunk {
             call,
             _permit: permit,
             partitions,
@@ -209,8 +209,8 @@ impl WorkerClient {
             Work::Write(ops) => {
                 let mut frames = Frames::new();
                 for (id, op) in ops {
-                    self.lanes[id.index()].writes.push_back(Some((op, number)));
-                    self.add_write(&mut frames, id, self.lanes[id.index()].writes.len() - 1);
+                    self.write_queues[id.index()].writes.push_back(Some((op, number)));
+                    self.add_write(&mut frames, id, self.write_queues[id.index()].writes.len() - 1);
                 }
                 frames.send(&self.view, &mut self.peers, Request::Write);
             }
@@ -221,23 +221,22 @@ impl WorkerClient {
                     after,
                     query,
                 };
-                flight.reads = reads.into_iter().zip(0..).map(read).collect();
+                sent.reads = reads.into_iter().zip(0..).map(read).collect();
                 let mut frames = Frames::new();
-                flight.reads.iter().for_each(|read| self.add_read(&mut frames, read));
+                sent.reads.iter().for_each(|read| self.add_read(&mut frames, read));
                 frames.send(&self.view, &mut self.peers, Request::Read);
             }
         }
-        self.flights.insert(number, flight);
+        self.sent.insert(number, sent);
     }
 
     /// Sends again all that the `chosen` partitions have not answered.
     fn resend(&mut self, chosen: impl Fn(PartitionId) -> bool) {
         let (mut writes, mut reads) = (Frames::new(), Frames::new());
-        for id in PartitionId::all(self.lanes.len()).filter(|&id| chosen(id)) {
-            (0..self.lanes[id.index()].writes.len()).for_each(|offset| self.add_write(&mut writes, id, offset));
+        for id in PartitionId::all(self.write_queues.len()).filter(|&id| chosen(id)) {
+            (0..self.write_queues[id.index()].writes.len()).for_each(|offset| self.add_write(&mut writes, id, offset));
         }
-        for (read, &(id, open)) in self.flights.values().flat_map(|flight| flight.reads.iter().zip(&flight.partitions))
-        {
+        for (read, &(id, open)) in self.sent.values().flat_map(|sent| sent.reads.iter().zip(&sent.partitions)) {
             if open && chosen(id) {
                 self.add_read(&mut reads, read);
             }
@@ -277,35 +276,35 @@ impl WorkerClient {
         }
     }
 
-    fn on_written(&mut self, Written { partition, sequence, refusal }: Written) -> Option<()> {
-        let lane = self.lanes.get_mut(partition.index())?;
-        let (_, flight) = lane.writes.get_mut(sequence.checked_sub(lane.settled)? as usize)?.take()?;
-        while lane.writes.front().is_some_and(Option::is_none) {
-            lane.writes.pop_front();
-            lane.settled += 1;
+    fn on_written(&mut self, WriteAck { partition, sequence, refusal }: WriteAck) -> Option<()> {
+        let queue = self.write_queues.get_mut(partition.index())?;
+        let (_, sent) = queue.writes.get_mut(sequence.checked_sub(queue.settled)? as usize)?.take()?;
+        while queue.writes.front().is_some_and(Option::is_none) {
+            queue.writes.pop_front();
+            queue.settled += 1;
         }
-        let piece = |flight: &Flight| flight.partitions.binary_search_by_key(&partition, |(id, _)| *id).ok();
-        self.settle(flight, piece, |call, _| call.written(refusal.map(|refusal| *refusal)))
+        let piece = |sent: &SentChunk| sent.partitions.binary_search_by_key(&partition, |(id, _)| *id).ok();
+        self.settle(sent, piece, |call, _| call.written(refusal.map(|refusal| *refusal)))
     }
 
     /// Answers one piece of a flight, unless it has been.
     fn settle(
         &mut self,
         number: u64,
-        piece: impl FnOnce(&Flight) -> Option<usize>,
-        answer: impl FnOnce(&dyn Progress, PartitionId),
+        piece: impl FnOnce(&SentChunk) -> Option<usize>,
+        answer: impl FnOnce(&dyn CallProgress, PartitionId),
     ) -> Option<()> {
-        let flight = self.flights.get_mut(&number)?;
-        let piece = piece(flight)?;
-        let (partition, open) = flight.partitions.get_mut(piece).filter(|(_, open)| *open)?;
+        let sent = self.sent.get_mut(&number)?;
+        let piece = piece(sent)?;
+        let (partition, open) = sent.partitions.get_mut(piece).filter(|(_, open)| *open)?;
         *open = false;
-        flight.unanswered -= 1;
-        if let Some(timing) = flight.timing.take_if(|_| flight.unanswered == 0) {
+        sent.unanswered -= 1;
+        if let Some(timing) = sent.timing.take_if(|_| sent.unanswered == 0) {
             self.meter.record(timing);
         }
-        answer(&*flight.call, *partition);
-        if flight.unanswered == 0 {
-            self.flights.remove(&number);
+        answer(&*sent.call, *partition);
+        if sent.unanswered == 0 {
+            self.sent.remove(&number);
         }
         Some(())
     }
@@ -316,15 +315,15 @@ impl WorkerClient {
         }
         let old = std::mem::replace(&mut self.view, view.clone());
         *self.base.setup.0.write().unwrap_or_else(PoisonError::into_inner) = view.clone();
-        if view.born == old.born {
+        if view.data_generation == old.data_generation {
             self.resend(|id| view.partitions[id.index()].term != old.partitions[id.index()].term);
             self.peers.retain(&view.partitions.iter().map(|placement| placement.primary()).collect());
             self.check_deadlines();
         } else {
             // Sequence numbers start again, so late answers on the old links must not be heard.
             self.peers.retain(&Default::default());
-            std::mem::take(&mut self.flights).into_values().for_each(|flight| flight.call.fail(restored()));
-            self.lanes = view.partitions.iter().map(|_| Lane::default()).collect();
+            std::mem::take(&mut self.sent).into_values().for_each(|sent| sent.call.fail(restored()));
+            self.write_queues = view.partitions.iter().map(|_| WriteQueue::default()).collect();
         }
         self.answer_awaiting();
     }
@@ -350,7 +349,7 @@ impl WorkerClient {
         self.meter = meter;
     }
 
-    fn on_run(&mut self, Run(task): Run, context: &mut Context<Self>) {
+    fn on_run(&mut self, RunTask(task): RunTask, context: &mut Context<Self>) {
         context.spawn(task(self.base.world.clone()).into_actor(self));
     }
 }

@@ -1,9 +1,16 @@
 //! Data leases: each piece of a named set goes to some worker, and to another if that one is lost.
+//!
+//! The scheduler's state stores these types as JSON, so a field may be added, with a default, but never renamed.
+
+use std::collections::BTreeSet;
 
 use paramesh_formats::checkpoint::StoredLeaseSet;
-use paramesh_messages::{Answer, Error, Member, Result, Step, check_name};
+use paramesh_messages::{Answer, Error, LeaseRequest, Member, Result, Step, check_name, list};
 use serde::{Deserialize, Serialize};
 
+use super::effect::Effect;
+use super::facts::Facts;
+use super::question::Question;
 use crate::probe::{Branch, reached};
 
 /// Past this many sets, the oldest that is finished is forgotten.
@@ -14,7 +21,7 @@ const MAX_SETS: usize = 4096;
 pub struct Leases(Vec<Set>);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Set {
+struct Set {
     name: String,
     count: u64,
     /// The first piece that has never been given out.
@@ -39,7 +46,7 @@ impl Set {
     ///
     /// Workers end with different clocks. All go on from the same one, once none is resting, so that no step passes
     /// one by and none waits for steps that never come.
-    pub fn take(&mut self, member: Member, done: Option<u64>, clock: Step) -> Option<Answer> {
+    fn take(&mut self, member: Member, done: Option<u64>, clock: Step) -> Option<Answer> {
         self.resting.retain(|&resting| resting != member);
         if let Some(at) = self.held.iter().position(|&(holder, _)| holder == member) {
             if Some(self.held[at].1) != done {
@@ -65,14 +72,34 @@ impl Set {
     }
 
     /// The answer for a resting worker, once there is a piece for it or all are done.
-    pub fn wake(&self) -> Option<Answer> {
+    fn wake(&self) -> Option<Answer> {
         (!self.returned.is_empty() || self.held.is_empty()).then_some(Answer::Done)
     }
 }
 
 impl Leases {
+    /// Returns nothing while the worker has to wait for the others to finish their pieces.
+    pub fn ask(&mut self, facts: Facts<'_>, question: &Question, request: &LeaseRequest) -> Result<Vec<Effect>> {
+        let (LeaseRequest { name, count, done, clock, resting }, (_, member)) = (request, question.worker()?);
+        let set = self.set(name, *count)?;
+        if let Some(answer) = if *resting { set.wake() } else { set.take(member, *done, *clock) } {
+            return Ok(vec![Effect::answer(question.asker, Ok(answer))]);
+        }
+        question.check_deadline(facts.now, facts.options.step_timeout, || {
+            let holders: BTreeSet<_> = self.holders(name).collect();
+            let seats = facts
+                .view
+                .config
+                .seats
+                .iter()
+                .filter(|seat| seat.member.is_some_and(|member| holders.contains(&member)));
+            format!("worker {} to finish its piece of {name:?}", list(seats.map(|seat| seat.rank)))
+        })?;
+        Ok(Vec::new())
+    }
+
     /// The set of that name, which is made if there is none.
-    pub fn set(&mut self, name: &str, count: u64) -> Result<&mut Set> {
+    fn set(&mut self, name: &str, count: u64) -> Result<&mut Set> {
         check_name("lease name", name)?;
         if self.0.iter().all(|set| set.name != name) {
             if self.0.len() >= MAX_SETS {
@@ -136,10 +163,44 @@ impl Leases {
     }
 
     /// The workers that the others of a set wait for.
-    pub fn holders(&self, name: &str) -> impl Iterator<Item = Member> {
+    fn holders(&self, name: &str) -> impl Iterator<Item = Member> {
         let awaited = |set: &Set| {
             if set.held.is_empty() { set.resting.clone() } else { set.held.iter().map(|held| held.0).collect() }
         };
         self.0.iter().filter(move |set| set.name == name).flat_map(awaited)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Two workers each hold one of two pieces.
+    fn both_held() -> Leases {
+        let mut leases = Leases::default();
+        let taken = [1, 2].map(|member| leases.set("files", 2).unwrap().take(Member(member), None, 0));
+        assert_eq!(taken, [Some(Answer::Piece(0)), Some(Answer::Piece(1))]);
+        leases
+    }
+
+    fn take(leases: &mut Leases, member: u64, done: Option<u64>, clock: Step) -> Option<Answer> {
+        leases.set("files", 2).unwrap().take(Member(member), done, clock)
+    }
+
+    #[test]
+    fn a_lost_workers_piece_goes_to_one_that_was_waiting_and_all_end_at_the_highest_clock() {
+        let mut leases = both_held();
+        assert_eq!(take(&mut leases, 1, None, 0), Some(Answer::Piece(0)), "a repeated question gets the same piece");
+        assert_eq!(take(&mut leases, 1, Some(0), 4), Some(Answer::Busy));
+        leases.reclaim(|member| member == Member(2));
+        assert_eq!(take(&mut leases, 1, Some(0), 4), Some(Answer::Piece(1)));
+        assert_eq!(take(&mut leases, 1, Some(1), 9), Some(Answer::AllDone(9)));
+    }
+
+    #[test]
+    fn a_piece_that_was_held_at_a_checkpoint_is_given_out_again_after_the_restore() {
+        let mut leases = both_held();
+        take(&mut leases, 1, Some(0), 4);
+        assert_eq!(take(&mut Leases::from_stored(leases.to_stored()), 3, None, 4), Some(Answer::Piece(1)));
     }
 }

@@ -1,8 +1,58 @@
-mod leases;
-pub mod planner;
-mod roster;
-mod state;
+//! The rules of the scheduler's process, as small state machines.
+//!
+//! The NodeManager actor drives [`Membership`], which admits nodes and decides when one is lost. The Scheduler actor
+//! drives the rest:
+//!
+//! | Machine | Decides |
+//! |---|---|
+//! | [`Coordinator`] | Nothing by itself. It owns the next view and the seven machines below, and routes between them |
+//! | `Workers` | Which ranks a step waits for, and what losing a worker does to the job |
+//! | `Catalog` | Which tables exist |
+//! | `Barriers` | When all workers have met |
+//! | `Leases` | Which worker has which piece of the data |
+//! | `Checkpoints` | When to save and restore, and what the shards' reports of that mean |
+//! | `Placer` | Which shards hold each partition |
+//! | `Scaling` | Which servers are joining or leaving |
+//! | [`Announcer`] | When the state is saved, and that no node hears of a decision before then |
+//! | [`StackRequests`] | Which operator waits for which node's stacks |
+//!
+//! A machine has private fields. It is handed the time and read-only facts, and returns effects for its owner to carry
+//! out. It names a peer by a [`LinkId`](crate::LinkId) or a node id.
 
-pub use leases::Leases;
+mod admission;
+mod announcer;
+mod barriers;
+mod catalog;
+mod checkpoints;
+mod coordinator;
+mod effect;
+mod facts;
+mod heartbeats;
+mod leases;
+mod membership;
+mod operation;
+mod options;
+mod placer;
+mod planner;
+mod question;
+mod restore_attempt;
+mod roster;
+mod save_attempt;
+mod scaling;
+mod stacks;
+mod state;
+mod status;
+#[cfg(test)]
+mod testing;
+mod workers;
+
+pub use announcer::{Announcer, AnnouncerEffect};
+pub use coordinator::Coordinator;
+pub use effect::Action;
+pub use membership::{Membership, MembershipEffect, NodeEvent, Probe, ProbeAnswer};
+pub use operation::{Attempt, Chain, CheckpointEvent, Operation, Origin, RestoreMode, WrittenCheckpoint};
+pub use options::{OnWorkerLoss, Options};
+pub use question::Asker;
 pub use roster::{MAX_NODES, Node, Roster, Standing};
-pub use state::*;
+pub use stacks::{StackRequests, StacksEffect};
+pub use state::State;

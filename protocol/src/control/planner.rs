@@ -23,7 +23,7 @@ pub struct Planner {
     pub replicas: usize,
 }
 
-struct Layout<'a> {
+struct Draft<'a> {
     planner: &'a Planner,
     /// The sites of each partition.
     sets: Vec<Vec<usize>>,
@@ -38,7 +38,7 @@ impl Planner {
         let (copies, hosts) = (self.replicas.min(distinct(|site| site.server)), distinct(|site| site.host));
         let site_of: std::collections::BTreeMap<_, _> = self.sites.iter().map(|site| site.shard).zip(0..).collect();
         let mut layout =
-            Layout { planner: self, sets: vec![Vec::new(); current.len()], held: vec![Vec::new(); self.sites.len()] };
+            Draft { planner: self, sets: vec![Vec::new(); current.len()], held: vec![Vec::new(); self.sites.len()] };
         // At most this many of a partition's copies have to share a host with an earlier one.
         let spare = copies.saturating_sub(hosts);
         for (partition, shards) in current.iter().enumerate() {
@@ -73,7 +73,7 @@ impl Planner {
     }
 }
 
-impl Layout<'_> {
+impl Draft<'_> {
     fn add(&mut self, partition: usize, site: usize) {
         self.sets[partition].push(site);
         self.held[site].push(partition);

@@ -1,69 +1,19 @@
-//! What the scheduler is told at its start, and what it saves.
+//! What the scheduler saves, so that a restarted one can go on. Each machine copies its own fields here before a save.
 //!
 //! The state is JSON with a version. A field may be added, with a default, but never renamed.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
 
 use bytes::Bytes;
-use paramesh_messages::{CheckpointInfo, Epoch, Error, Member, Rank, Result, Schedule, Seat, TableId, View};
+use paramesh_messages::{CheckpointInfo, Error, Member, Result, Schedule, TableId, View};
 use serde::{Deserialize, Serialize};
 
-use super::{Leases, Roster};
+use super::leases::Leases;
+use super::operation::Chain;
+use super::roster::Roster;
 
 const FORMAT: &str = "paramesh-scheduler";
 const VERSION: u32 = 1;
-
-#[derive(Debug, Clone)]
-pub struct Options {
-    pub job: String,
-    pub servers: u32,
-    pub workers: u32,
-    pub replicas: u32,
-    pub partitions: u32,
-    pub heartbeat_timeout: Duration,
-    pub formation_timeout: Duration,
-    pub step_timeout: Duration,
-    pub on_worker_loss: OnWorkerLoss,
-    pub exit_when_done: bool,
-    pub schedule: Option<Schedule>,
-    /// Whether a new cluster starts from the newest checkpoint of the schedule.
-    pub resume: bool,
-    /// The most that all workers' states may take in one checkpoint. After a load they are part of the saved state.
-    pub max_states_bytes: usize,
-}
-
-impl Options {
-    /// The states come back in one frame.
-    pub const MAX_STATES_BYTES: usize = 16 << 20;
-
-    pub fn check_states(&self, states: &BTreeMap<Rank, String>) -> Result<()> {
-        let (bytes, limit) = (states.values().map(String::len).sum::<usize>(), self.max_states_bytes);
-        if bytes > limit {
-            return Err(Error::Refused(format!(
-                "the workers' states have {bytes} bytes in all, and this scheduler's limit is {limit}"
-            )));
-        }
-        Ok(())
-    }
-
-    pub fn vacant_seats(&self) -> Vec<Seat> {
-        (0..self.workers).map(|rank| Seat { rank: Rank(rank), member: None }).collect()
-    }
-}
-
-/// What becomes of a job that loses a worker.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnWorkerLoss {
-    /// Steps wait for a replacement of its rank, up to the formation timeout.
-    #[default]
-    Wait,
-    /// Steps go on without it.
-    Continue,
-    /// The job ends.
-    Fail,
-}
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
@@ -76,23 +26,23 @@ pub struct State {
     /// The workers of the last barrier, each with the number of its call, and what came of it.
     pub passed: BTreeMap<Member, u64>,
     pub last_barrier: Option<Result<Option<CheckpointInfo>>>,
-    /// What came of the last few saves and restores that one caller asked for.
+    /// What came of the last few saves and restores that an operator asked for.
     pub tickets: VecDeque<(u64, Result<Option<CheckpointInfo>>)>,
     pub leases: Leases,
-    pub scaling: Option<Scaling>,
+    pub scaling: Option<ScalingStep>,
     /// Servers that are handing over, each with whether it is going to stop regardless.
     pub draining: BTreeMap<Member, bool>,
     pub schedule: Option<Schedule>,
-    /// The last checkpoint written since the partitions were born.
+    /// The last checkpoint written since the partitions were created or restored.
     pub chain: Option<Chain>,
-    /// The checkpoint that the partitions were born from, until training changes them.
+    /// The checkpoint that the partitions were restored from, until training changes them.
     pub restored: Option<CheckpointInfo>,
     pub trained: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Scaling {
+pub enum ScalingStep {
     /// Servers numbered above `after` are the new ones. `to` is `None` once they have all come.
     Out {
         to: Option<u32>,
@@ -102,21 +52,18 @@ pub enum Scaling {
     RollBack,
 }
 
-/// A checkpoint and its bases, which the next can be a delta on.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Chain {
-    pub url: String,
-    /// Oldest first.
-    pub names: Vec<String>,
-    /// The save order of the last.
-    pub order: Epoch,
-}
-
 #[derive(Serialize, Deserialize)]
 struct Stored<S> {
     format: String,
     version: u32,
     state: S,
+}
+
+/// Copies a machine's field into the state. Most are large and seldom change, so it compares them first.
+pub fn update<T: Clone + PartialEq>(stored: &mut T, present: &T) {
+    if stored != present {
+        stored.clone_from(present);
+    }
 }
 
 impl State {

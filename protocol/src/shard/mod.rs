@@ -14,6 +14,6 @@ mod replica;
 pub use memory::{Memory, Share};
 pub use outgoing::Outgoing;
 pub use pace::{Pace, REST};
-pub use partition::{Partition, Reader, Store};
+pub use partition::{Partition, ShardStore, SnapshotUse};
 pub use primary::Primary;
-pub use replica::{Replica, Role};
+pub use replica::{Replica, ReplicaRole};

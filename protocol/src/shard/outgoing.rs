@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use paramesh_messages::{PartitionId, Query, Read, Replicated, Reply, Request, ShardId, View, Written};
+use paramesh_messages::{PartitionId, Query, Read, Replicated, Reply, Request, ShardId, View, WriteAck};
 
-use super::partition::{Pulled, Store};
-use super::replica::{Replica, Role};
+use super::partition::{Pulled, ShardStore};
+use super::replica::{Replica, ReplicaRole};
 use crate::LinkId;
 use crate::probe::{Branch, reached};
 
 #[derive(Default)]
 pub struct Outgoing {
-    pub written: Vec<(LinkId, Written)>,
+    pub written: Vec<(LinkId, WriteAck)>,
     /// Reads that may be answered now.
     pub reads: Vec<(LinkId, Read)>,
     /// Those of them that go over a whole table, and wait for the shard's next turn at slow work.
@@ -56,7 +56,7 @@ impl Outgoing {
         &mut self,
         view: &View,
         replicas: &[Option<Replica>],
-        store: &mut Store,
+        store: &mut ShardStore,
         send: &mut impl FnMut(LinkId, Reply),
     ) {
         self.written.sort_by_key(|(link, _)| *link);
@@ -88,17 +88,17 @@ impl Outgoing {
         &mut self,
         reads: &[(LinkId, Read)],
         replicas: &[Option<Replica>],
-        store: &mut Store,
+        store: &mut ShardStore,
         send: &mut impl FnMut(LinkId, Reply),
     ) {
         let link = reads[0].0;
         let (mut pulled, mut answers) = (Pulled::default(), Vec::with_capacity(reads.len()));
         for (at, (_, read)) in reads.iter().enumerate() {
             match (replicas.get(read.partition.index()), &read.query) {
-                (Some(Some(Replica { role: Role::Primary(_), partition, .. })), Query::Rows(keys)) => {
+                (Some(Some(Replica { role: ReplicaRole::Primary(_), partition, .. })), Query::Rows(keys)) => {
                     answers.extend(pulled.add(read.id, partition, keys).err().map(|error| (read.id, Err(error))));
                 }
-                (Some(Some(Replica { role: Role::Primary(_), partition, .. })), query) => {
+                (Some(Some(Replica { role: ReplicaRole::Primary(_), partition, .. })), query) => {
                     answers.push((read.id, partition.answer(query, store)));
                 }
                 _ => self.moved(link),

@@ -1,23 +1,23 @@
 //! What a copy does as primary: it numbers entries, streams them to the others, fills new copies, and answers workers.
 
 use paramesh_messages::{
-    Blob, Command, Epoch, Holder, Item, Matched, PartitionId, Placement, Read, Replicated, ShardId, SnapshotPart, Step,
-    View, Written,
+    Blob, Command, ConfigVersion, Holder, Matched, PartitionId, Placement, Read, Replicated, ReplicationItem, ShardId,
+    SnapshotPart, Step, Term, View, WriteAck,
 };
 
 use super::outgoing::Outgoing;
-use super::partition::{Partition, Reader, Store};
+use super::partition::{Partition, ShardStore, SnapshotUse};
 use super::replica::Log;
 use crate::LinkId;
 use crate::probe::{Branch, Bug, planted, reached};
 
 pub struct Primary {
     id: PartitionId,
-    pub term: Epoch,
+    pub term: Term,
     followers: Vec<Follower>,
     /// The last config that it logged, and that entry's number. Reads wait for it, and so also for whatever an earlier
     /// primary acknowledged (FRESH).
-    configured: (Epoch, u64),
+    configured: (ConfigVersion, u64),
     /// Bounded by what the workers may have unanswered.
     parked: Vec<(LinkId, Parked)>,
     /// The step at which they were last looked at, if reads were allowed.
@@ -26,7 +26,7 @@ pub struct Primary {
 
 enum Parked {
     Read(Read),
-    Written { after: Step, written: Written },
+    Written { after: Step, written: WriteAck },
 }
 
 impl Parked {
@@ -86,7 +86,7 @@ impl Primary {
         self.followers.retain(|follower| {
             let kept = placement.holder(follower.holder.shard) == Some(follower.holder);
             if !kept {
-                partition.end_snapshot(Reader::Copy(follower.holder.shard));
+                partition.end_snapshot(SnapshotUse::Copy(follower.holder.shard));
             }
             kept
         });
@@ -151,7 +151,7 @@ impl Primary {
     }
 
     pub fn matched(&mut self, from: ShardId, matched: Matched, out: &mut Outgoing) {
-        let holder = Holder { shard: from, since: matched.since };
+        let holder = Holder { shard: from, replica_id: matched.replica_id };
         let follower = self.followers.iter_mut().find(|follower| follower.holder == holder && follower.is_awaited());
         if let Some(follower) = follower.filter(|_| matched.term == self.term) {
             follower.matched = follower.matched.max(matched.number);
@@ -169,7 +169,7 @@ impl Primary {
         // A copy that has been reported as filled may count already, so only an unfinished one starts again.
         if matches!(follower.stage, Stage::Filling(_) | Stage::Ending) {
             reached(Branch::SnapshotRestarted);
-            partition.end_snapshot(Reader::Copy(shard));
+            partition.end_snapshot(SnapshotUse::Copy(shard));
             follower.stage = Stage::Marked(log.append(self.term, Command::Mark, None));
         }
     }
@@ -180,13 +180,13 @@ impl Primary {
         awaited.map(|follower| follower.matched).fold(log.last(), u64::min)
     }
 
-    pub fn pump(&mut self, log: &mut Log, partition: &mut Partition, store: &mut Store, out: &mut Outgoing) {
+    pub fn pump(&mut self, log: &mut Log, partition: &mut Partition, store: &mut ShardStore, out: &mut Outgoing) {
         if planted(Bug::AcknowledgeBeforeBackup) {
             self.stream(log, partition, out);
         }
         loop {
             log.committed = if planted(Bug::AcknowledgeBeforeBackup) { log.last() } else { self.committed(log) };
-            let backlog = |partition: &mut Partition| Some(partition.snapshot(Reader::Checkpoint)?.ready_bytes());
+            let backlog = |partition: &mut Partition| Some(partition.snapshot(SnapshotUse::Checkpoint)?.ready_bytes());
             let before = backlog(partition);
             if before.is_some() && log.committed > log.applied && out.backlog_bytes >= store.limits.backlog_bytes {
                 reached(Branch::BacklogFull);
@@ -198,7 +198,7 @@ impl Primary {
             let outcome = partition.apply(entry.command, store);
             out.backlog_bytes += backlog(partition).unwrap_or(0) - before.unwrap_or(0);
             if let Some(link) = origin {
-                let written = Written { partition: self.id, sequence, refusal: outcome.refusal };
+                let written = WriteAck { partition: self.id, sequence, refusal: outcome.refusal };
                 match outcome.after {
                     after if after <= partition.step() => out.written.push((link, written)),
                     after => self.parked.push((link, Parked::Written { after, written })),
@@ -214,12 +214,12 @@ impl Primary {
         }
     }
 
-    fn send(&self, to: Holder, item: Item, out: &mut Outgoing) {
-        let item = Replicated { partition: self.id, term: self.term, since: to.since, item };
+    fn send(&self, to: Holder, item: ReplicationItem, out: &mut Outgoing) {
+        let item = Replicated { partition: self.id, term: self.term, replica_id: to.replica_id, item };
         out.items.entry(to.shard).or_default().push(item);
     }
 
-    fn begin_copy(&mut self, mark: u64, partition: &mut Partition, store: &Store, out: &mut Outgoing) {
+    fn begin_copy(&mut self, mark: u64, partition: &mut Partition, store: &ShardStore, out: &mut Outgoing) {
         let Some(follower) = self.followers.iter_mut().find(|follower| follower.stage == Stage::Marked(mark)) else {
             return;
         };
@@ -230,7 +230,7 @@ impl Primary {
         let mut slices = records.chunks(store.limits.frame_bytes).peekable();
         while let Some(slice) = slices.next() {
             let part = SnapshotPart::Records { slice: Blob::copy_of(slice), last: slices.peek().is_none() };
-            self.send(holder, Item::Snapshot { mark, part }, out);
+            self.send(holder, ReplicationItem::Snapshot { mark, part }, out);
         }
         out.filling.insert(self.id);
     }
@@ -241,14 +241,14 @@ impl Primary {
         for at in 0..self.followers.len() {
             let Follower { holder, stage, sent, .. } = self.followers[at];
             if let Stage::Filling(mark) = stage {
-                let reader = Reader::Copy(holder.shard);
+                let reader = SnapshotUse::Copy(holder.shard);
                 let snapshot = partition.snapshot(reader).expect("a filling copy has a snapshot");
                 out.moved_bytes += snapshot.ready_bytes() as u64;
                 for (_, rows) in snapshot.take_ready() {
-                    self.send(holder, Item::Snapshot { mark, part: SnapshotPart::Rows(rows) }, out);
+                    self.send(holder, ReplicationItem::Snapshot { mark, part: SnapshotPart::Rows(rows) }, out);
                 }
                 if snapshot.is_scanned() {
-                    self.send(holder, Item::Snapshot { mark, part: SnapshotPart::End }, out);
+                    self.send(holder, ReplicationItem::Snapshot { mark, part: SnapshotPart::End }, out);
                     self.followers[at].stage = Stage::Ending;
                     partition.end_snapshot(reader);
                 }
@@ -257,7 +257,7 @@ impl Primary {
                 for number in sent.max(log.applied) + 1..=log.last() {
                     self.send(
                         holder,
-                        Item::Entry { number, entry: log.get(number).clone(), committed: log.applied },
+                        ReplicationItem::Entry { number, entry: log.get(number).clone(), committed: log.applied },
                         out,
                     );
                 }
@@ -271,7 +271,7 @@ impl Primary {
         for at in 0..self.followers.len() {
             if self.followers[at].is_awaited() && self.followers[at].told < log.applied {
                 self.followers[at].told = log.applied;
-                self.send(self.followers[at].holder, Item::Committed(log.applied), out);
+                self.send(self.followers[at].holder, ReplicationItem::Committed(log.applied), out);
             }
         }
     }

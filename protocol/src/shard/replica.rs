@@ -5,25 +5,25 @@
 
 use std::collections::VecDeque;
 
-use paramesh_messages::{Command, Entry, Epoch, Item, PartitionId, SnapshotPart, Written};
+use paramesh_messages::{Command, Entry, PartitionId, ReplicaId, ReplicationItem, SnapshotPart, Term, WriteAck};
 use paramesh_tables::{Arena, Lookups, Wanted};
 
 use super::outgoing::Outgoing;
-use super::partition::{Partition, Store};
+use super::partition::{Partition, ShardStore};
 use super::primary::Primary;
 use crate::LinkId;
 use crate::probe::{Branch, reached};
 
 pub struct Replica {
-    pub since: Epoch,
+    pub replica_id: ReplicaId,
     pub partition: Partition,
     pub log: Log,
-    pub role: Role,
+    pub role: ReplicaRole,
     /// The entry at which its snapshot was taken, or 0 if it was born with the partition.
     mark: u64,
 }
 
-pub enum Role {
+pub enum ReplicaRole {
     Primary(Primary),
     Backup,
     /// A backup whose snapshot has not ended, with what it has of the records.
@@ -46,7 +46,7 @@ impl Log {
     }
 
     /// Returns the entry's number.
-    pub fn append(&mut self, term: Epoch, command: Command, origin: Option<LinkId>) -> u64 {
+    pub fn append(&mut self, term: Term, command: Command, origin: Option<LinkId>) -> u64 {
         self.entries.push_back((Entry { term, command }, origin));
         self.last()
     }
@@ -60,7 +60,7 @@ impl Log {
         &mut self,
         id: PartitionId,
         partition: &Partition,
-        store: &Store,
+        store: &ShardStore,
         out: &mut Outgoing,
     ) -> Option<(Entry, Option<LinkId>)> {
         let (entry, _) = self.entries.front().filter(|_| self.applied < self.committed)?;
@@ -90,49 +90,49 @@ impl Log {
 }
 
 impl Replica {
-    pub fn new(since: Epoch, partition: Partition) -> Replica {
-        Replica { since, partition, log: Log::default(), role: Role::Backup, mark: 0 }
+    pub fn new(replica_id: ReplicaId, partition: Partition) -> Replica {
+        Replica { replica_id, partition, log: Log::default(), role: ReplicaRole::Backup, mark: 0 }
     }
 
     pub fn primary(&self) -> Option<&Primary> {
-        if let Role::Primary(primary) = &self.role { Some(primary) } else { None }
+        if let ReplicaRole::Primary(primary) = &self.role { Some(primary) } else { None }
     }
 
     pub fn is_complete(&self) -> bool {
-        !matches!(self.role, Role::Filling(_))
+        !matches!(self.role, ReplicaRole::Filling(_))
     }
 
     /// Stops being the primary, if it is, and tells those who wait for it to look elsewhere.
     pub fn demote(&mut self, out: &mut Outgoing) {
-        if let Role::Primary(primary) = &mut self.role {
+        if let ReplicaRole::Primary(primary) = &mut self.role {
             primary.waiters().for_each(|link| out.moved(link));
             self.log.entries.iter_mut().filter_map(|(_, origin)| origin.take()).for_each(|link| out.moved(link));
             self.partition.snapshots.clear();
-            self.role = Role::Backup;
+            self.role = ReplicaRole::Backup;
         }
     }
 
     /// Whether `item` starts a later snapshot than the one that `held` was filled from.
-    pub fn is_superseded(held: Option<&Replica>, item: &Item) -> bool {
+    pub fn is_superseded(held: Option<&Replica>, item: &ReplicationItem) -> bool {
         let starts = |mark| held.is_none_or(|held| held.mark < mark);
-        matches!(item, &Item::Snapshot { mark, part: SnapshotPart::Records { .. } } if starts(mark))
+        matches!(item, &ReplicationItem::Snapshot { mark, part: SnapshotPart::Records { .. } } if starts(mark))
     }
 
     /// Takes an item from the primary. Returns the number up to which it now has the primary's entries, if that is news.
-    pub fn receive(&mut self, id: PartitionId, item: Item, arena: &mut Arena) -> Option<u64> {
+    pub fn receive(&mut self, id: PartitionId, item: ReplicationItem, arena: &mut Arena) -> Option<u64> {
         match item {
-            Item::Entry { number, entry, committed } => {
+            ReplicationItem::Entry { number, entry, committed } => {
                 let accepted = self.log.accept(number, entry);
                 self.log.committed = self.log.committed.max(committed);
                 return accepted.then_some(number);
             }
-            Item::Committed(committed) => self.log.committed = self.log.committed.max(committed),
-            Item::Snapshot { mark, part } => {
+            ReplicationItem::Committed(committed) => self.log.committed = self.log.committed.max(committed),
+            ReplicationItem::Snapshot { mark, part } => {
                 if mark > self.mark && matches!(part, SnapshotPart::Records { .. }) {
-                    (self.mark, self.role) = (mark, Role::Filling(Vec::new()));
+                    (self.mark, self.role) = (mark, ReplicaRole::Filling(Vec::new()));
                     self.log = Log { applied: mark, committed: mark, entries: VecDeque::new() };
                 }
-                let Role::Filling(records) = &mut self.role else { return None };
+                let ReplicaRole::Filling(records) = &mut self.role else { return None };
                 match part {
                     _ if mark != self.mark => {}
                     SnapshotPart::Records { slice, last } => {
@@ -144,7 +144,7 @@ impl Replica {
                     }
                     SnapshotPart::Rows(blob) => self.partition.receive_rows(&blob, arena),
                     SnapshotPart::End => {
-                        self.role = Role::Backup;
+                        self.role = ReplicaRole::Backup;
                         return Some(mark);
                     }
                 }
@@ -161,24 +161,24 @@ impl Replica {
         let (Entry { command: Command::Write(write), .. }, origin @ Some(_)) = &mut self.log.entries[0] else {
             return None;
         };
-        let bytes = self.partition.is_sure_of(write)?;
-        out.written.push((origin.take()?, Written { partition: id, sequence: write.sequence, refusal: None }));
+        let bytes = self.partition.can_ack_early(write)?;
+        out.written.push((origin.take()?, WriteAck { partition: id, sequence: write.sequence, refusal: None }));
         Some(bytes)
     }
 
     /// Adds the keys that the next entry will write, if it can be applied and they have to be looked up.
-    pub fn foresee<'a>(&'a self, lookups: &Lookups, wanted: &mut Vec<Wanted<'a, ()>>) {
+    pub fn collect_lookups<'a>(&'a self, lookups: &Lookups, wanted: &mut Vec<Wanted<'a, ()>>) {
         let committed = self.primary().map_or(self.log.committed, |primary| primary.committed(&self.log));
         if committed > self.log.applied
             && let Some((Entry { command: Command::Write(write), .. }, _)) = self.log.entries.front()
         {
-            self.partition.foresee(write, lookups, wanted);
+            self.partition.collect_lookups(write, lookups, wanted);
         }
     }
 
     /// Does all that the log allows.
-    pub fn pump(&mut self, id: PartitionId, store: &mut Store, out: &mut Outgoing) {
-        if let Role::Primary(primary) = &mut self.role {
+    pub fn pump(&mut self, id: PartitionId, store: &mut ShardStore, out: &mut Outgoing) {
+        if let ReplicaRole::Primary(primary) = &mut self.role {
             primary.pump(&mut self.log, &mut self.partition, store, out);
         } else {
             while let Some((entry, _)) = self.log.next_to_apply(id, &self.partition, store, out) {

@@ -2,4 +2,4 @@
 
 mod plan;
 
-pub use plan::{Plan, Segment, Whereabouts};
+pub use plan::{Plan, PrefetchBase, Segment};

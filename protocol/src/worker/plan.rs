@@ -45,14 +45,14 @@ pub struct Segment<'a> {
 
 /// Where a part's rows are in the caller's memory. It serves only to ask for them early.
 #[derive(Clone, Copy)]
-pub struct Whereabouts {
+pub struct PrefetchBase {
     address: usize,
     row_bytes: usize,
 }
 
-impl Whereabouts {
-    pub fn of<T>(rows: &[T], width: usize) -> Whereabouts {
-        Whereabouts { address: rows.as_ptr().addr(), row_bytes: width * size_of::<T>() }
+impl PrefetchBase {
+    pub fn of<T>(rows: &[T], width: usize) -> PrefetchBase {
+        PrefetchBase { address: rows.as_ptr().addr(), row_bytes: width * size_of::<T>() }
     }
 }
 
@@ -186,16 +186,16 @@ fn row(len: usize, position: u32, width: usize) -> Range<usize> {
 
 impl Segment<'_> {
     #[inline(always)]
-    fn look_ahead(&self, place: usize, all: &[Whereabouts]) {
+    fn look_ahead(&self, place: usize, all: &[PrefetchBase]) {
         if let Some(&later) = self.firsts.get(place + AHEAD) {
-            let Whereabouts { address, row_bytes } = all[self.parts[place + AHEAD] as usize];
+            let PrefetchBase { address, row_bytes } = all[self.parts[place + AHEAD] as usize];
             prefetch_row(std::ptr::without_provenance(address), later as usize, row_bytes);
         }
     }
 
     /// Copies the segment's rows of `input` to `out`. A repeated key's rows are added up in input order or, without
     /// `sum`, its last one stands.
-    pub fn gather(&self, input: &[f32], width: usize, sum: bool, out: &mut [f32], all: &[Whereabouts]) {
+    pub fn gather(&self, input: &[f32], width: usize, sum: bool, out: &mut [f32], all: &[PrefetchBase]) {
         unrolled(
             width,
             #[inline(always)]
@@ -233,7 +233,7 @@ impl Segment<'_> {
         stride: usize,
         out: &mut [T],
         width: usize,
-        all: &[Whereabouts],
+        all: &[PrefetchBase],
         copy: impl Fn(&[T], &mut [T]),
     ) {
         let len = out.len();
@@ -267,7 +267,7 @@ mod tests {
             let keys = [part(), part()];
             let inputs = keys.each_ref().map(|keys| Vec::from_iter(keys.iter().map(|_| random.f32() * 1e4)));
             let plan = Plan::new(&[(&table, &keys[0]), (&table, &keys[1])], partitions);
-            let all = inputs.each_ref().map(|input| Whereabouts::of(input, 1));
+            let all = inputs.each_ref().map(|input| PrefetchBase::of(input, 1));
 
             let (mut sent, mut echoed) = (Vec::new(), keys.each_ref().map(|keys| vec![u64::MAX; keys.len()]));
             for partition in plan.partitions() {

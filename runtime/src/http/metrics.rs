@@ -4,6 +4,8 @@ use std::fmt::Display;
 
 use crate::{ClusterState, NodeStatus, Role, Status, Traffic};
 
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
 const STATES: [ClusterState; 8] = [
     ClusterState::Starting,
     ClusterState::Ready,

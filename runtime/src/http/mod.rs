@@ -5,6 +5,7 @@ mod guard;
 mod history;
 mod metrics;
 mod mindspore;
+mod routes;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -13,12 +14,12 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use history::History;
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
+use http_body_util::Full;
+
+use hyper::StatusCode;
 use hyper::header::{self, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -28,12 +29,11 @@ use tokio::time::{sleep, timeout};
 
 use crate::node::{Host, Threads};
 use crate::transport::{Credentials, bind, resolve};
-use crate::{Admin, ClusterState, Error, Result, Status};
+use crate::{Admin, Error, Result, Status};
 
 /// At the bound, further connections wait to be accepted.
 const MAX_CONNECTIONS: usize = 256;
-/// A longer body is refused.
-const MAX_BODY_BYTES: usize = 1 << 20;
+
 /// How long a client may take over a request's head, and again over its body.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection is closed after this long, so that clients that never read cannot keep all of them.
@@ -148,10 +148,12 @@ impl Site {
         }
     }
 
-    /// A client that is not `admitted` may use only the probes.
-    async fn serve(&self, stream: impl AsyncRead + AsyncWrite + Unpin, admitted: bool) {
+    /// `is_certified` is false for a client that has shown no certificate, where there is TLS.
+    async fn serve(&self, stream: impl AsyncRead + AsyncWrite + Unpin, is_certified: bool) {
         let service = service_fn(|request| async {
-            Ok::<_, Infallible>(self.route(request, admitted).await.unwrap_or_else(Refusal::into_response))
+            Ok::<_, Infallible>(
+                routes::answer(self, request, is_certified).await.unwrap_or_else(Refusal::into_response),
+            )
         });
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT).keep_alive(false).half_close(true);
@@ -161,70 +163,5 @@ impl Site {
     async fn status(&self) -> Result<Status, Error> {
         let silent = |_| Error::Timeout("the scheduler does not answer".into());
         timeout(STATUS_TIMEOUT, self.admin.status()).await.map_err(silent)?
-    }
-
-    async fn route(&self, request: Request<Incoming>, admitted: bool) -> Result<Response, Refusal> {
-        let (head, body) = request.into_parts();
-        let (method, path) = (head.method.as_str(), head.uri.path());
-        if !admitted && !matches!(path, "/healthz" | "/readyz") {
-            return Err(Refusal(StatusCode::FORBIDDEN, "this route needs a client certificate".into()));
-        }
-        let (methods, manages): (&[_], _) = match path {
-            "/scaleout" | "/scalein" => (&["POST"], true),
-            "/scaleoutRollback" => (&["GET", "POST"], true),
-            _ => (&["GET", "HEAD"], false),
-        };
-        if !methods.contains(&method) {
-            let mut response =
-                Refusal(StatusCode::METHOD_NOT_ALLOWED, format!("this route takes {}", methods.join(" or ")))
-                    .into_response();
-            response.headers_mut().extend(methods.join(", ").parse().map(|allowed| (header::ALLOW, allowed)));
-            return Ok(response);
-        }
-        if manages {
-            guard::check_origin(&head.headers, self.on_loopback)?;
-            guard::check_deliberate(&head)?;
-            guard::check_token(&head.headers, self.credentials.token.as_deref())?;
-            let body = read(body).await?;
-            let _alone = self.managing.lock().await;
-            let message = mindspore::manage(&self.admin, &self.status().await?, path, &body).await?;
-            return Ok(respond_json(json!({ "code": "0", "message": message })));
-        }
-        Ok(match path {
-            "/" => respond("text/html; charset=utf-8", include_str!("dashboard.html")),
-            "/healthz" => respond("text/plain", "ok\n"),
-            "/readyz" => match self.status().await? {
-                Status { state: state @ (ClusterState::Starting | ClusterState::Exit), .. } => {
-                    Err(Error::Failed(format!("the cluster's state is {state}")))?
-                }
-                Status { lost: 0, .. } => respond("text/plain", "ok\n"),
-                Status { lost, .. } => Err(Error::Failed(format!("{lost} partitions have no working copy")))?,
-            },
-            "/metrics" => respond("text/plain; version=0.0.4; charset=utf-8", metrics::render(&self.status().await?)),
-            "/api/status" => respond_json(json!(self.status().await?)),
-            "/api/dashboard" => {
-                let status = self.status().await?;
-                let history = self.history.lock().unwrap_or_else(PoisonError::into_inner);
-                respond_json(json!({ "status": status, "samples": history.samples, "events": history.events }))
-            }
-            "/api/stacks" => {
-                guard::check_origin(&head.headers, self.on_loopback)?;
-                guard::check_token(&head.headers, self.credentials.token.as_deref())?;
-                let mut query = url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-                let node = query.find(|(name, _)| name == "node").unwrap_or_default().1;
-                respond_json(json!(self.admin.stacks(&node).await?))
-            }
-            "/state" => respond_json(mindspore::state(&self.status().await?)),
-            "/nodes" => respond_json(mindspore::nodes(&self.status().await?)),
-            _ => return Err(Refusal(StatusCode::NOT_FOUND, "there is no such route".into())),
-        })
-    }
-}
-
-async fn read(body: Incoming) -> Result<Bytes, Refusal> {
-    match timeout(REQUEST_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) => Err(Refusal(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}"))),
-        Err(_) => Err(Refusal(StatusCode::REQUEST_TIMEOUT, format!("the body took over {REQUEST_TIMEOUT:?}"))),
     }
 }

@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use paramesh_actors::agent::AgentSetup;
-use paramesh_actors::worker::{Run, SharedView};
-use paramesh_actors::{Envelope, Line, mailbox};
+use paramesh_actors::worker::{RunTask, SharedView};
+use paramesh_actors::{ControlHandle, Envelope, mailbox};
 use paramesh_messages::{Rank, Role, check_name};
 use tokio::time::timeout;
 
 use super::Job;
 use super::session::{Handle, Session, await_ready};
 use crate::background::blocking;
-use crate::launchers::{Duty, Environment};
+use crate::launchers::{Environment, LaunchRole};
 use crate::node::{Host, PATIENCE, Threads, agent_setup, spawn_actor};
 use crate::transport::{Credentials, resolve_any};
 use crate::{Call, DEFAULT_JOB, Error, Result, Security, setters};
@@ -77,15 +77,15 @@ impl JobBuilder {
             return Ok(());
         };
         self.scheduler = scheduler.map_or(assignment.scheduler, Ok)?;
-        match assignment.duty {
+        match assignment.role {
             _ if self.observer => {}
-            Duty::Worker | Duty::Colocated { .. } => {
+            LaunchRole::Worker | LaunchRole::Colocated { .. } => {
                 (self.rank, self.attempt) = (self.rank.or(assignment.rank), assignment.attempt);
                 self.node_id = self.node_id.take().or(assignment.node_id);
             }
             _ if is_complete => {}
-            Duty::Observer => self.observer = true,
-            Duty::Scheduler { .. } | Duty::Server(_) => {
+            LaunchRole::Observer => self.observer = true,
+            LaunchRole::Scheduler { .. } | LaunchRole::Server(_) => {
                 return Err(Error::Invalid(
                     "the launcher means this process to be a server or the scheduler: start it with `paramesh launch`"
                         .into(),
@@ -143,7 +143,7 @@ impl JobBuilder {
         job.iter().try_for_each(|job| check_name("job name", job))?;
 
         let ((agent, agent_mailbox), (client, client_mailbox)) = (mailbox(), mailbox());
-        let (line, view, limits) = (Line::new(agent, host.exit()), SharedView::default(), host.limits());
+        let (control, view, limits) = (ControlHandle::new(agent, host.exit()), SharedView::default(), host.limits());
         let (claimed_rank, patience) = (self.rank.map(Rank), self.timeout.unwrap_or_default().max(PATIENCE));
         let setup = AgentSetup {
             job,
@@ -154,29 +154,29 @@ impl JobBuilder {
         };
         let clock = setup.clock.clone();
         // From here on, dropping the future ends the threads.
-        let mut unjoined = Unjoined(Some(line.clone()));
+        let mut unjoined = Unjoined(Some(control.clone()));
         spawn_actor(host, "paramesh-client", client_mailbox, view.clone())?;
         spawn_actor(host, "paramesh-agent", agent_mailbox, setup)?;
 
         let (joined, mut is_joined) = tokio::sync::oneshot::channel::<()>();
         if let Some(limit) = self.timeout {
-            let (line, scheduler) = (line.clone(), self.scheduler);
+            let (control, scheduler) = (control.clone(), self.scheduler);
             let watch = async move {
                 if timeout(limit, &mut is_joined).await.is_err() {
-                    let status = timeout(Duration::from_millis(250), line.status()).await.ok().and_then(Result::ok);
+                    let status = timeout(Duration::from_millis(250), control.status()).await.ok().and_then(Result::ok);
                     let cause = status.map_or_else(|| "it does not answer".into(), |status| status.waiting.join("; "));
                     if is_joined.try_recv() == Err(tokio::sync::oneshot::error::TryRecvError::Empty) {
-                        line.exit.finish(Err(Error::Timeout(format!(
+                        control.exit.finish(Err(Error::Timeout(format!(
                             "waited {limit:?} for the scheduler at {scheduler}: {cause}"
                         ))));
                     }
                 }
             };
-            client.do_send(Envelope(Run(Box::new(|_| Box::pin(watch)))));
+            client.do_send(Envelope(RunTask(Box::new(|_| Box::pin(watch)))));
         }
         Ok(async move {
-            let admission = await_ready(&line, &client, self.wait_for_workers && !self.observer).await?;
-            let session = Session::new(line, client, view, limits, clock, admission, self.observer);
+            let admission = await_ready(&control, &client, self.wait_for_workers && !self.observer).await?;
+            let session = Session::new(control, client, view, limits, clock, admission, self.observer);
             if !self.observer {
                 session.align_clock(0).await?;
             }
@@ -187,7 +187,7 @@ impl JobBuilder {
     }
 }
 
-struct Unjoined(Option<Line>);
+struct Unjoined(Option<ControlHandle>);
 
 impl Unjoined {
     fn disarm(&mut self) {
@@ -197,6 +197,6 @@ impl Unjoined {
 
 impl Drop for Unjoined {
     fn drop(&mut self) {
-        self.0.take().inspect(|line| line.exit.finish(Ok(())));
+        self.0.take().inspect(|control| control.exit.finish(Ok(())));
     }
 }

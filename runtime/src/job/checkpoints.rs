@@ -3,13 +3,13 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use paramesh_actors::worker::Run;
+use paramesh_actors::worker::RunTask;
 use paramesh_actors::{Envelope, World, unexpected};
 use paramesh_formats::checkpoint::{CheckpointReader, StoredTable};
-use paramesh_messages::{Answer, Ask, CheckpointInfo, Declaration, MAX_STATE_BYTES, Purpose, Verb, list};
+use paramesh_messages::{Answer, Argument, Ask, CheckpointInfo, Declaration, MAX_STATE_BYTES, Purpose, Verb, list};
 use tokio::sync::oneshot;
 
-use super::transfer::Part;
+use super::transfer::TablePart;
 use super::{Job, Table};
 use crate::checkpoint::open_reader;
 use crate::scheduler::schedule;
@@ -65,7 +65,7 @@ impl Job {
     /// Any one worker may call it.
     pub fn checkpoint_every<'a>(&'a self, url: &'a str, every: Duration, keep: u32) -> Call<'a, ()> {
         Call::new(
-            async move { self.session().line.tell(Ask::CheckpointEvery(schedule(url, Some(every), keep)?)).await },
+            async move { self.session().control.tell(Ask::CheckpointEvery(schedule(url, Some(every), keep)?)).await },
         )
     }
 }
@@ -124,10 +124,10 @@ impl Restore<'_> {
             weights_only: self.weights_only,
         };
         let (reply, result) = oneshot::channel();
-        session.client.do_send(Envelope(Run(Box::new(move |world| {
+        session.client.do_send(Envelope(RunTask(Box::new(move |world| {
             Box::pin(async move { drop(reply.send(start.run(world, writer).await)) })
         }))));
-        let result = session.line.guard(result).await?;
+        let result = session.control.guard(result).await?;
         session.barrier(Purpose::Meet(result.clone().err()), job.timeout).await?;
         Ok(Checkpoint::new(result?, Some(job.rank())))
     }
@@ -218,8 +218,8 @@ impl WarmStart {
         let width = if self.weights_only { table.dim() } else { stored.declared.layout().floats() };
         for group in reader.groups(stored) {
             let rows = reader.rows(stored, group, width).await?;
-            let argument = if self.weights_only { 0 } else { rows.updates.try_into().unwrap_or(u32::MAX) };
-            let part = Part { table: &table, keys: &rows.keys, values: &rows.values, width, argument };
+            let argument = Argument::from_update_count(if self.weights_only { 0 } else { rows.updates });
+            let part = TablePart { table: &table, keys: &rows.keys, values: &rows.values, width, argument };
             self.job.send_write(Verb::Load, &[part]).await?.await?;
         }
         Ok(())

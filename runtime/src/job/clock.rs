@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use futures_util::FutureExt;
 use paramesh_actors::Envelope;
-use paramesh_actors::worker::{self as client, Chunk, Work};
+use paramesh_actors::worker::{CallState, Chunk, Work};
 use paramesh_messages::{Blob, Op, PartitionId, Pushed, Query, TableId};
 
 use super::session::Session;
@@ -47,7 +47,7 @@ impl Session {
     /// Sends `op` to every partition at once, so that dropping the caller's future cannot leave it half sent.
     fn broadcast(&self, op: Op) {
         let count = self.view.get().partitions.len();
-        let (call, result) = client::Call::new(count, (), |(), _, _| Ok(()));
+        let (call, result) = CallState::new(count, (), |(), _, _| Ok(()));
         let work = Work::Write(PartitionId::all(count).map(|partition| (partition, op.clone())).collect());
         self.client.do_send(Envelope(Chunk { call, work, permit: None, timeout: None }));
         self.stepping().ticks.push_back(self.pending(result).shared());
@@ -78,7 +78,7 @@ impl Session {
 
     pub async fn step(&self) -> Result<()> {
         self.check_worker()?;
-        let _alone = self.line.guard(self.step_lock.write().map(Ok::<_, ()>)).await?;
+        let _alone = self.control.guard(self.step_lock.write().map(Ok::<_, ()>)).await?;
         self.await_ticks(MAX_TICKS - 1).await?;
         let pushed = {
             let mut stepping = self.stepping();

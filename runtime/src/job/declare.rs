@@ -7,7 +7,7 @@ use paramesh_actors::{Envelope, unexpected};
 use paramesh_messages::{Answer, Ask, Declaration, Shape, Verb};
 use paramesh_tables::first_non_finite;
 
-use super::transfer::Part;
+use super::transfer::TablePart;
 use super::{Job, Table, Tensor};
 use crate::{Call, Consistency, Dtype, Error, Init, Optimizer, Reduce, Result};
 
@@ -33,7 +33,7 @@ impl Drop for Unfilled<'_> {
     fn drop(&mut self) {
         if let Some(table) = self.0 {
             let question = Question { ask: Ask::Drop(table.def.id), reply: tokio::sync::oneshot::channel().0 };
-            table.job.session().line.agent.do_send(Envelope(question));
+            table.job.session().control.agent.do_send(Envelope(question));
         }
     }
 }
@@ -102,7 +102,7 @@ impl<'a, T> TableBuilder<'a, T> {
         if let Some(values) = self.first_values.filter(|_| fill) {
             let keys: Vec<_> = (0..values.len().div_ceil(table.dim()) as u64).collect();
             let mut unfilled = Unfilled(Some(&table));
-            self.job.send_write(Verb::Load, &[Part::weights(&table, &keys, values)]).await?.await?;
+            self.job.send_write(Verb::Load, &[TablePart::weights(&table, &keys, values)]).await?.await?;
             unfilled.0.take();
             self.job.session().decide(Ask::Filled(table.def.id)).await?;
         }

@@ -1,7 +1,7 @@
 //! Data leases, as a worker takes them.
 
 use paramesh_actors::unexpected;
-use paramesh_messages::{Answer, Ask};
+use paramesh_messages::{Answer, Ask, LeaseRequest};
 
 use super::Job;
 use crate::{Call, Result};
@@ -37,7 +37,7 @@ impl Leases {
         let done = self.held;
         let ask = |resting| {
             let (name, count, clock) = (self.name.clone(), self.count, session.clock());
-            session.line.ask(Ask::Lease { name, count, done, clock, resting })
+            session.control.ask(Ask::Lease(LeaseRequest { name, count, done, clock, resting }))
         };
         loop {
             if self.resting {

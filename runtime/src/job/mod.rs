@@ -95,7 +95,7 @@ impl Job {
     /// Removes a table or a tensor, for all workers.
     pub fn drop_table<'a>(&'a self, name: &'a str) -> Call<'a, ()> {
         Call::new(async {
-            match self.session().line.ask(Ask::Open(name.into())).await? {
+            match self.session().control.ask(Ask::Open(name.into())).await? {
                 Answer::Table { def, .. } => self.session().decide(Ask::Drop(def.id)).await.map(drop),
                 other => Err(unexpected(&other)),
             }
@@ -148,7 +148,7 @@ impl Job {
     }
 
     pub fn status(&self) -> Call<'_, Status> {
-        Call::new(self.session().line.status())
+        Call::new(self.session().control.status())
     }
 
     /// Leaves cleanly: its pushes are acknowledged, and steps and barriers stop waiting for it.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use paramesh_actors::worker::{self as client, Work};
-use paramesh_messages::{Blob, Change, Op, PartitionId, Query, Reduction, Section, Verb, View};
+use paramesh_actors::worker::{CallState, Work};
+use paramesh_messages::{Argument, Blob, Change, Op, PartitionId, Query, Reduction, Section, Verb, View};
 use paramesh_tables::ExactSum;
 
 use super::session::Budget;
@@ -52,8 +52,9 @@ impl Whole<'_> {
         let most_bytes = if goes_over_rows { job.session().limits.budget_bytes / PARTITIONS_AT_ONCE } else { 0 };
         let bytes =
             |keys: &[u64]| if keys.is_empty() { most_bytes } else { most_bytes.min(4 * keys.len() * declared.width()) };
-        let section =
-            |keys: &[u64]| Section { table: self.table.def.id, width: 0, argument: 0, keys, values: &[] }.to_blob();
+        let section = |keys: &[u64]| {
+            Section { table: self.table.def.id, width: 0, argument: Argument::NONE, keys, values: &[] }.to_blob()
+        };
         Ok(Shares {
             view,
             pieces: blocks.iter().map(|(&partition, keys)| (partition, bytes(keys))).collect(),
@@ -63,12 +64,12 @@ impl Whole<'_> {
 
     pub(super) async fn reduce(self, reduction: Reduction, other: Option<&Table>) -> Result<f64> {
         let (job, session) = (&self.table.job, self.table.job.session());
-        session.line.check()?;
+        session.control.check()?;
         let goes_over_rows = reduction != Reduction::Rows || self.table.ttl().is_some();
         let Shares { view, sections, pieces } = self.shares(other, goes_over_rows)?;
         let tables: Vec<_> = [self.table].into_iter().chain(other).map(|table| &*table.def).collect();
         let (_in_step, after) = job.enter_read(&tables).await?;
-        let (call, result) = client::Call::new(pieces.len(), ExactSum::default(), |sum, _, answer| {
+        let (call, result) = CallState::new(pieces.len(), ExactSum::default(), |sum, _, answer| {
             answer.items().first().map(|share| sum.add(share)).ok_or_else(too_short)
         });
         let read = |&id: &PartitionId| (id, after, Query::Reduce(reduction, sections[&id].clone()));
@@ -99,7 +100,7 @@ impl Whole<'_> {
         if in_step.is_some() {
             session.stepping().note(def.id, None);
         }
-        let (call, result) = client::Call::new(pieces.len(), (), |(), _, _| Ok(()));
+        let (call, result) = CallState::new(pieces.len(), (), |(), _, _| Ok(()));
         let write = |&id: &PartitionId| (id, Op::Rows(Verb::Whole(change), sections[&id].clone()));
         session
             .send(&view, Budget::Operations, call, pieces, job.timeout, |ids| {

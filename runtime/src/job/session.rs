@@ -9,8 +9,8 @@ use std::time::Duration;
 use actix::Addr;
 use futures_util::future::{Either, select};
 use paramesh_actors::agent::Goodbye;
-use paramesh_actors::worker::{self as client, AwaitReady, Chunk, Run, SharedView, Work};
-use paramesh_actors::{Envelope, Line, WorkerClient};
+use paramesh_actors::worker::{AwaitReady, CallState, Chunk, RunTask, SharedView, Work};
+use paramesh_actors::{ControlHandle, Envelope, WorkerClient};
 use paramesh_messages::wire::MAX_PIECE_BYTES;
 use paramesh_messages::{Admission, Answer, Ask, Blob, CheckpointInfo, PartitionId, Purpose, Query, Rank, View};
 use paramesh_protocol::Limits;
@@ -26,14 +26,14 @@ pub struct Handle(pub Arc<Session>);
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if self.0.line.check().is_err() {
+        if self.0.control.check().is_err() {
             return;
         }
         if std::thread::panicking() {
             return drop(self.0.abandon());
         }
         let session = self.0.clone();
-        self.0.client.do_send(Envelope(Run(Box::new(|_| Box::pin(async move { drop(session.finish().await) })))));
+        self.0.client.do_send(Envelope(RunTask(Box::new(|_| Box::pin(async move { drop(session.finish().await) })))));
     }
 }
 
@@ -45,7 +45,7 @@ pub enum Budget {
 }
 
 pub struct Session {
-    pub line: Line,
+    pub control: ControlHandle,
     pub client: Addr<WorkerClient>,
     pub view: SharedView,
     pub limits: Limits,
@@ -62,15 +62,15 @@ pub struct Session {
     last_barrier: tokio::sync::Mutex<(u64, Option<Purpose>)>,
 }
 
-pub async fn await_ready(line: &Line, client: &Addr<WorkerClient>, formed: bool) -> Result<Admission> {
+pub async fn await_ready(control: &ControlHandle, client: &Addr<WorkerClient>, formed: bool) -> Result<Admission> {
     let (reply, admission) = oneshot::channel();
     client.do_send(Envelope(AwaitReady { formed, reply }));
-    line.guard(admission).await
+    control.guard(admission).await
 }
 
 impl Session {
     pub fn new(
-        line: Line,
+        control: ControlHandle,
         client: Addr<WorkerClient>,
         view: SharedView,
         limits: Limits,
@@ -79,7 +79,7 @@ impl Session {
         observer: bool,
     ) -> Session {
         Session {
-            line,
+            control,
             client,
             view,
             limits,
@@ -99,20 +99,20 @@ impl Session {
     }
 
     pub fn check_worker(&self) -> Result<()> {
-        self.line.check()?;
+        self.control.check()?;
         if self.observer { Err(Error::Refused("an observer can only read".into())) } else { Ok(()) }
     }
 
     /// Asks the scheduler, and waits until the client has the view that came before the answer.
     pub async fn decide(&self, ask: Ask) -> Result<Answer> {
-        let answer = self.line.ask(ask).await?;
-        await_ready(&self.line, &self.client, false).await?;
+        let answer = self.control.ask(ask).await?;
+        await_ready(&self.control, &self.client, false).await?;
         Ok(answer)
     }
 
     pub fn pending<T: Send + 'static>(&self, result: oneshot::Receiver<Result<T>>) -> Pending<T> {
-        let line = self.line.clone();
-        Pending::new(async move { line.guard(result).await? })
+        let control = self.control.clone();
+        Pending::new(async move { control.guard(result).await? })
     }
 
     /// Runs `future`, which waits for `what`, for at most `limit`.
@@ -125,10 +125,10 @@ impl Session {
         let Some(limit) = limit else { return future.await };
         let (mut alarm, rung) = oneshot::channel::<()>();
         let timer = async move { drop(tokio::time::timeout(limit, alarm.closed()).await) };
-        self.client.do_send(Envelope(Run(Box::new(|_| Box::pin(timer)))));
+        self.client.do_send(Envelope(RunTask(Box::new(|_| Box::pin(timer)))));
         match select(pin!(future), rung).await {
             Either::Left((result, _)) => result,
-            Either::Right(_) => self.line.check().and(Err(Error::Timeout(format!("waited {limit:?} for {what}")))),
+            Either::Right(_) => self.control.check().and(Err(Error::Timeout(format!("waited {limit:?} for {what}")))),
         }
     }
 
@@ -138,7 +138,7 @@ impl Session {
         &self,
         view: &View,
         budget: Budget,
-        call: Arc<client::Call<T>>,
+        call: Arc<CallState<T>>,
         pieces: Vec<(PartitionId, usize)>,
         timeout: Option<Duration>,
         mut build: impl FnMut(&[PartitionId]) -> Work,
@@ -157,7 +157,7 @@ impl Session {
             // The bookkeeping of a piece takes memory too.
             let permits = (bytes + 128 * partitions.len()).min(self.limits.budget_bytes) as u32;
             let permit =
-                Some(self.line.guard(self.budgets[budget as usize].clone().acquire_many_owned(permits)).await?);
+                Some(self.control.guard(self.budgets[budget as usize].clone().acquire_many_owned(permits)).await?);
             if call.is_over() {
                 break;
             }
@@ -178,12 +178,12 @@ impl Session {
         query: Query,
         timeout: Option<Duration>,
     ) -> Result<Vec<Blob>> {
-        self.line.check()?;
+        self.control.check()?;
         let view = self.view.get();
         let partitions =
             PartitionId::all(view.partitions.len()).filter(|&partition| only.is_none_or(|only| only == partition));
         let pieces: Vec<_> = partitions.map(|partition| (partition, 0)).collect();
-        let (call, answers) = client::Call::new(pieces.len(), Vec::new(), |answers, _, blob| {
+        let (call, answers) = CallState::new(pieces.len(), Vec::new(), |answers, _, blob| {
             answers.push(blob.clone());
             Ok(())
         });
@@ -196,7 +196,7 @@ impl Session {
     /// Waits until everything that was sent has been answered.
     pub async fn flush(&self) -> Result<()> {
         for budget in &self.budgets {
-            drop(self.line.guard(budget.acquire_many(self.limits.budget_bytes as u32)).await?);
+            drop(self.control.guard(budget.acquire_many(self.limits.budget_bytes as u32)).await?);
         }
         self.await_ticks(0).await
     }
@@ -216,32 +216,32 @@ impl Session {
     }
 
     pub async fn finish(&self) -> Result<()> {
-        if let Some(result) = self.line.exit.result() {
+        if let Some(result) = self.control.exit.result() {
             return result;
         }
-        self.line.check()?;
+        self.control.check()?;
         if self.observer {
-            self.line.exit.finish(Ok(()));
+            self.control.exit.finish(Ok(()));
             return Ok(());
         }
         let left = self.leave().await;
-        self.line.agent.do_send(Envelope(Goodbye { finished: left.is_ok() }));
-        let exit = self.line.exit.wait().await;
+        self.control.agent.do_send(Envelope(Goodbye { finished: left.is_ok() }));
+        let exit = self.control.exit.wait().await;
         left.and(exit)
     }
 
     pub fn abandon(&self) -> Pending<()> {
-        let line = self.line.clone();
-        if line.is_forked() {
-            return Pending::new(async move { line.check() });
+        let control = self.control.clone();
+        if control.is_forked() {
+            return Pending::new(async move { control.check() });
         }
         if self.observer {
-            line.exit.finish(Ok(()))
+            control.exit.finish(Ok(()))
         } else {
-            line.agent.do_send(Envelope(Goodbye { finished: false }))
+            control.agent.do_send(Envelope(Goodbye { finished: false }))
         }
         Pending::new(async move {
-            match line.exit.wait().await {
+            match control.exit.wait().await {
                 Err(Error::Evicted(_)) => Ok(()),
                 result => result,
             }

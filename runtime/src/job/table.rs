@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use paramesh_messages::{PartitionId, Query, Reduction, Shape, TableDef, Verb, sections};
 
-use super::transfer::{Part, too_short};
+use super::transfer::{TablePart, too_short};
 use super::{Job, Pull, Push};
 use crate::{Call, Consistency, Dtype, Optimizer, Pending, Result};
 
@@ -87,18 +87,18 @@ impl Table {
     /// Sets the weights of `keys`, and leaves their optimizer state. Of a repeated key's rows, the last stands.
     /// In a synchronous table it takes effect when the step ends.
     pub fn assign<'a>(&'a self, keys: &'a [u64], rows: &'a [f32]) -> Call<'a, ()> {
-        Call::new(async { self.job.send_write(Verb::Assign, &[Part::weights(self, keys, rows)]).await?.await })
+        Call::new(async { self.job.send_write(Verb::Assign, &[TablePart::weights(self, keys, rows)]).await?.await })
     }
 
     /// Forgets the rows of `keys`, with their optimizer state. In a synchronous table it takes effect when the step ends.
     pub fn remove<'a>(&'a self, keys: &'a [u64]) -> Call<'a, ()> {
-        Call::new(async { self.job.send_write(Verb::Remove, &[Part::keys(self, keys)]).await?.await })
+        Call::new(async { self.job.send_write(Verb::Remove, &[TablePart::keys(self, keys)]).await?.await })
     }
 
     /// Whether each key has a stored row.
     pub fn contains<'a>(&'a self, keys: &'a [u64]) -> Call<'a, Vec<bool>> {
         Call::new(async {
-            let parts = [Part::keys(self, keys)];
+            let parts = [TablePart::keys(self, keys)];
             let found = self.job.send_read::<u8>(&parts, Query::Contains, vec![Vec::new()], 0).await?;
             Ok(found.await?.concat().into_iter().map(|found| found != 0).collect())
         })

@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::FutureExt;
-use paramesh_actors::worker::{self as client, Work};
-use paramesh_messages::{Blob, Layout, Op, PartitionId, Query, Section, SectionWriter, TableDef, TableId, Verb, View};
-use paramesh_protocol::worker::{Plan, Segment, Whereabouts};
+use paramesh_actors::worker::{CallState, Work};
+use paramesh_messages::{
+    Argument, Blob, Layout, Op, PartitionId, Query, Section, SectionWriter, TableDef, TableId, Verb, View,
+};
+use paramesh_protocol::worker::{Plan, PrefetchBase, Segment};
 use paramesh_tables::{first_non_finite, unrolled, widen};
 use tokio::sync::OwnedRwLockReadGuard;
 
@@ -75,22 +77,22 @@ impl<'a> Push<'a> {
 }
 
 /// One table's share of a call.
-pub struct Part<'a> {
+pub struct TablePart<'a> {
     pub table: &'a Table,
     pub keys: &'a [u64],
     pub values: &'a [f32],
     /// Values for each key.
     pub width: usize,
-    pub argument: u32,
+    pub argument: Argument,
 }
 
-impl<'a> Part<'a> {
+impl<'a> TablePart<'a> {
     pub fn keys(table: &'a Table, keys: &'a [u64]) -> Self {
-        Part { table, keys, values: &[], width: 0, argument: 0 }
+        TablePart { table, keys, values: &[], width: 0, argument: Argument::NONE }
     }
 
     pub fn weights(table: &'a Table, keys: &'a [u64], values: &'a [f32]) -> Self {
-        Part { table, keys, values, width: table.dim(), argument: 0 }
+        TablePart { table, keys, values, width: table.dim(), argument: Argument::NONE }
     }
 
     /// How many values its keys stand for. A tensor's last block may be short.
@@ -112,7 +114,7 @@ impl<'a> Part<'a> {
             };
             return Err(Error::Invalid(format!("{kind} {name:?} expected {expected} values{why}, but got {actual}")));
         }
-        let lr = f32::from_bits(self.argument);
+        let lr = self.argument.learning_rate();
         if verb == Verb::Push && !(lr >= 0.0 && lr.is_finite()) {
             return Err(Error::Invalid(format!(
                 "the learning rate for {kind} {name:?} must be finite and not negative, but is {lr}"
@@ -125,19 +127,19 @@ impl<'a> Part<'a> {
 }
 
 /// What a read gives for each key: weights, or a byte that says whether there is a row.
-pub trait Item: bytemuck::Pod + Send {
+pub trait ReadValue: bytemuck::Pod + Send {
     /// How many a key has in the answer, and how many in the result.
     fn lens(layout: &Layout) -> (usize, usize);
-    fn scatter(layout: &Layout, segment: &Segment<'_>, answer: &[Self], result: &mut [Self], all: &[Whereabouts]);
+    fn scatter(layout: &Layout, segment: &Segment<'_>, answer: &[Self], result: &mut [Self], all: &[PrefetchBase]);
 }
 
-impl Item for f32 {
+impl ReadValue for f32 {
     fn lens(layout: &Layout) -> (usize, usize) {
         (layout.weight_words, layout.width)
     }
 
     #[inline(always)]
-    fn scatter(layout: &Layout, segment: &Segment<'_>, answer: &[f32], result: &mut [f32], all: &[Whereabouts]) {
+    fn scatter(layout: &Layout, segment: &Segment<'_>, answer: &[f32], result: &mut [f32], all: &[PrefetchBase]) {
         let Layout { width, weight_words, dtype, .. } = *layout;
         if dtype != Dtype::F32 {
             return segment.scatter(answer, weight_words, result, width, all, |row, out| widen(dtype, row, out));
@@ -160,12 +162,12 @@ impl Item for f32 {
     }
 }
 
-impl Item for u8 {
+impl ReadValue for u8 {
     fn lens(_: &Layout) -> (usize, usize) {
         (1, 1)
     }
 
-    fn scatter(_: &Layout, segment: &Segment<'_>, answer: &[u8], result: &mut [u8], all: &[Whereabouts]) {
+    fn scatter(_: &Layout, segment: &Segment<'_>, answer: &[u8], result: &mut [u8], all: &[PrefetchBase]) {
         segment.scatter(answer, 1, result, 1, all, |found, out| out.copy_from_slice(found));
     }
 }
@@ -188,7 +190,7 @@ impl Plans {
     const KEPT: usize = 4;
     const KEPT_KEYS: std::ops::Range<usize> = 32..1 << 20;
 
-    fn get(&self, parts: &[Part<'_>], partitions: usize) -> Arc<Plan> {
+    fn get(&self, parts: &[TablePart<'_>], partitions: usize) -> Arc<Plan> {
         let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let wanted = || parts.iter().map(|part| (part.table.def.id, part.keys));
         let matches = |known: &&Remembered| {
@@ -215,15 +217,15 @@ impl Plans {
 }
 
 /// The sections of some partitions, a blob for each, in one buffer.
-fn pack(plan: &Plan, parts: &[Part<'_>], sum: bool, partitions: &[PartitionId]) -> Vec<Blob> {
+fn pack(plan: &Plan, parts: &[TablePart<'_>], sum: bool, partitions: &[PartitionId]) -> Vec<Blob> {
     let mut writer =
         SectionWriter::new(partitions.iter().map(|&partition| request_bytes(plan, parts, partition)).sum());
     let mut ranges = Vec::with_capacity(partitions.len());
-    let inputs: Vec<_> = parts.iter().map(|part| Whereabouts::of(part.values, part.width)).collect();
+    let inputs: Vec<_> = parts.iter().map(|part| PrefetchBase::of(part.values, part.width)).collect();
     for &partition in partitions {
         let start = writer.written();
         for segment in plan.segments(partition) {
-            let Part { table, values, width, argument, .. } = parts[segment.part];
+            let TablePart { table, values, width, argument, .. } = parts[segment.part];
             let out = writer.add(table.def.id, argument, segment.keys, width);
             if width > 0 {
                 segment.gather(values, width, sum, out, &inputs);
@@ -235,7 +237,7 @@ fn pack(plan: &Plan, parts: &[Part<'_>], sum: bool, partitions: &[PartitionId]) 
     ranges.into_iter().map(|range| whole.slice(range)).collect()
 }
 
-fn request_bytes(plan: &Plan, parts: &[Part<'_>], partition: PartitionId) -> usize {
+fn request_bytes(plan: &Plan, parts: &[TablePart<'_>], partition: PartitionId) -> usize {
     plan.segments(partition).map(|segment| Section::size(segment.keys.len(), parts[segment.part].width)).sum()
 }
 
@@ -255,7 +257,7 @@ impl Job {
         Ok(view)
     }
 
-    fn plan(&self, parts: &[Part<'_>]) -> Result<(Arc<View>, Arc<Plan>)> {
+    fn plan(&self, parts: &[TablePart<'_>]) -> Result<(Arc<View>, Arc<Plan>)> {
         let view = self.view_of(parts.iter().map(|part| part.table))?;
         if parts.iter().map(|part| part.keys.len()).sum::<usize>() > Plan::MAX_KEYS {
             return Err(Error::Invalid(format!("a call may have {} keys", Plan::MAX_KEYS)));
@@ -269,7 +271,7 @@ impl Job {
         if !tables.iter().any(|def| def.declared.is_sync()) {
             return Ok(None);
         }
-        self.session().line.guard(self.session().step_lock.clone().read_owned().map(Ok::<_, ()>)).await.map(Some)
+        self.session().control.guard(self.session().step_lock.clone().read_owned().map(Ok::<_, ()>)).await.map(Some)
     }
 
     /// The same for a read. Returns also the steps that it waits for.
@@ -284,15 +286,15 @@ impl Job {
         Ok((guard, tables.iter().map(|def| def.declared.steps_needed(self.clock())).max().unwrap_or(0)))
     }
 
-    /// Reads an [`Item`] for each key into `outputs`, which are resized to fit. It waits for at least `least_steps` steps.
-    pub(super) async fn send_read<T: Item>(
+    /// Reads an [`ReadValue`] for each key into `outputs`, which are resized to fit. It waits for at least `least_steps` steps.
+    pub(super) async fn send_read<T: ReadValue>(
         &self,
-        parts: &[Part<'_>],
+        parts: &[TablePart<'_>],
         query: fn(Blob) -> Query,
         mut outputs: Vec<Vec<T>>,
         least_steps: u64,
     ) -> Result<Pending<Vec<Vec<T>>>> {
-        self.session().line.check()?;
+        self.session().control.check()?;
         let (view, plan) = self.plan(parts)?;
         let layouts: Vec<_> = parts.iter().map(|part| part.table.def.declared.layout()).collect();
         for ((part, layout), output) in parts.iter().zip(&layouts).zip(&mut outputs) {
@@ -310,9 +312,9 @@ impl Job {
 
         let (in_step, after) = self.enter_read(&parts.iter().map(|part| &*part.table.def).collect::<Vec<_>>()).await?;
         let unpacker = plan.clone();
-        let all = outputs.iter().zip(&layouts).map(|(output, layout)| Whereabouts::of(output, T::lens(layout).1));
+        let all = outputs.iter().zip(&layouts).map(|(output, layout)| PrefetchBase::of(output, T::lens(layout).1));
         let all: Vec<_> = all.collect();
-        let (call, result) = client::Call::new(pieces.len(), outputs, move |outputs, partition, answer| {
+        let (call, result) = CallState::new(pieces.len(), outputs, move |outputs, partition, answer| {
             let _until_answered = &in_step;
             let mut rest: &[T] = answer.items();
             for segment in unpacker.segments(partition) {
@@ -339,14 +341,17 @@ impl Job {
     pub(super) async fn send_pull(&self, pulls: &[Pull<'_>], outputs: Vec<Vec<f32>>) -> Result<Pending<Vec<Vec<f32>>>> {
         let parts: Vec<_> = pulls
             .iter()
-            .map(|pull| Part { argument: pull.zeros.into(), ..Part::keys(pull.table, pull.keys) })
+            .map(|pull| TablePart {
+                argument: Argument::from_zeros_if_missing(pull.zeros),
+                ..TablePart::keys(pull.table, pull.keys)
+            })
             .collect();
         let early = pulls.iter().filter(|pull| pull.next_step);
         let least_steps = early.map(|pull| pull.table.def.declared.steps_needed(self.clock() + 1)).max().unwrap_or(0);
         self.send_read(&parts, Query::Rows, outputs, least_steps).await
     }
 
-    pub(super) async fn send_write(&self, verb: Verb, parts: &[Part<'_>]) -> Result<Pending<()>> {
+    pub(super) async fn send_write(&self, verb: Verb, parts: &[TablePart<'_>]) -> Result<Pending<()>> {
         self.session().check_worker()?;
         parts.iter().try_for_each(|part| part.check_values(verb))?;
         let (view, plan) = self.plan(parts)?;
@@ -359,9 +364,9 @@ impl Job {
         for part in held {
             self.session()
                 .stepping()
-                .note(part.table.def.id, (verb == Verb::Push).then(|| f32::from_bits(part.argument)));
+                .note(part.table.def.id, (verb == Verb::Push).then(|| part.argument.learning_rate()));
         }
-        let (call, result) = client::Call::new(pieces.len(), (), |(), _, _| Ok(()));
+        let (call, result) = CallState::new(pieces.len(), (), |(), _, _| Ok(()));
         let build = |partitions: &[PartitionId]| {
             let blobs = pack(&plan, parts, verb == Verb::Push, partitions);
             Work::Write(partitions.iter().zip(blobs).map(|(&id, blob)| (id, Op::Rows(verb, blob))).collect())
@@ -371,9 +376,9 @@ impl Job {
     }
 
     pub(super) async fn send_push(&self, pushes: &[Push<'_>]) -> Result<Pending<()>> {
-        let parts = pushes.iter().map(|&Push { table, keys, gradients, lr }| Part {
-            argument: lr.unwrap_or(table.optimizer().lr() as f32).to_bits(),
-            ..Part::weights(table, keys, gradients)
+        let parts = pushes.iter().map(|&Push { table, keys, gradients, lr }| TablePart {
+            argument: Argument::from_learning_rate(lr.unwrap_or(table.optimizer().lr() as f32)),
+            ..TablePart::weights(table, keys, gradients)
         });
         let parts: Vec<_> = parts.collect();
         self.send_write(Verb::Push, &parts).await

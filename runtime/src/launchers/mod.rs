@@ -16,7 +16,7 @@ pub struct Assignment {
     pub scheduler: Result<String>,
     pub servers: Result<u32>,
     pub workers: Result<u32>,
-    pub duty: Duty,
+    pub role: LaunchRole,
     pub rank: Option<u32>,
     pub node_id: Option<String>,
     /// How often the launcher has started this worker before.
@@ -24,12 +24,12 @@ pub struct Assignment {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Duty {
+pub enum LaunchRole {
     Scheduler {
         /// `Some(0)` is for no HTTP, and `None` for the default.
         http_port: Option<u16>,
     },
-    Server(Place),
+    Server(ListenAt),
     Worker,
     /// A worker beside which a server may run, and beside that the scheduler.
     Colocated {
@@ -41,7 +41,7 @@ pub enum Duty {
 
 /// Where a server listens.
 #[derive(Debug, PartialEq)]
-pub enum Place {
+pub enum ListenAt {
     /// The launcher's list gives it a host and a port. The first on the list hosts the scheduler there.
     Listed(String),
     Host(String),
@@ -78,8 +78,8 @@ fn listed(name: &str, address: &str) -> Result<String> {
 }
 
 impl Assignment {
-    fn new(duty: Duty, scheduler: Result<String>, servers: Result<u32>, workers: Result<u32>) -> Assignment {
-        Assignment { scheduler, servers, workers, duty, rank: None, node_id: None, attempt: None }
+    fn new(role: LaunchRole, scheduler: Result<String>, servers: Result<u32>, workers: Result<u32>) -> Assignment {
+        Assignment { scheduler, servers, workers, role, rank: None, node_id: None, attempt: None }
     }
 }
 
@@ -148,15 +148,15 @@ impl Environment<'_> {
 
     fn mindspore(self, role: &str) -> Result<Assignment> {
         const MANAGE_PORT: &str = "MS_SCHED_MANAGE_PORT";
-        let duty = match role {
-            "MS_SCHED" if self.number(MANAGE_PORT)?.unwrap_or(0) == 0 => Duty::Scheduler { http_port: Some(0) },
-            "MS_SCHED" => Duty::Scheduler { http_port: Some(self.port(MANAGE_PORT)?) },
-            "MS_PSERVER" | "MS_SERVER" => Duty::Server(Place::Route),
-            "MS_WORKER" => Duty::Worker,
+        let role = match role {
+            "MS_SCHED" if self.number(MANAGE_PORT)?.unwrap_or(0) == 0 => LaunchRole::Scheduler { http_port: Some(0) },
+            "MS_SCHED" => LaunchRole::Scheduler { http_port: Some(self.port(MANAGE_PORT)?) },
+            "MS_PSERVER" | "MS_SERVER" => LaunchRole::Server(ListenAt::Route),
+            "MS_WORKER" => LaunchRole::Worker,
             _ => return invalid(format!("MS_ROLE must be MS_SCHED, MS_PSERVER, MS_SERVER or MS_WORKER, not {role:?}")),
         };
         let scheduler = self.address("MS_SCHED_HOST", "MS_SCHED_PORT");
-        let assignment = Assignment::new(duty, scheduler, self.count("MS_SERVER_NUM"), self.count("MS_WORKER_NUM"));
+        let assignment = Assignment::new(role, scheduler, self.count("MS_SERVER_NUM"), self.count("MS_WORKER_NUM"));
         Ok(Assignment { node_id: self.get("MS_NODE_ID"), ..assignment })
     }
 
@@ -164,36 +164,37 @@ impl Environment<'_> {
         const LIST: &str = "PADDLE_PSERVERS_IP_PORT_LIST";
         let list: Result<Vec<_>> =
             self.need(LIST).and_then(|list| list.split(',').map(|entry| listed(LIST, entry.trim())).collect());
-        let (duty, rank) = match role {
-            "TRAINER" => (Duty::Worker, self.index("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM")?),
+        let (role, rank) = match role {
+            "TRAINER" => (LaunchRole::Worker, self.index("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM")?),
             "PSERVER" => {
                 let own = self.address("POD_IP", "PADDLE_PORT")?;
                 let Some(rank) = list.clone()?.iter().position(|entry| *entry == own) else {
                     return invalid(format!("POD_IP:PADDLE_PORT is {own}, which is not in {LIST}"));
                 };
-                (Duty::Server(Place::Listed(own)), rank as u32)
+                (LaunchRole::Server(ListenAt::Listed(own)), rank as u32)
             }
             _ => return invalid(format!("TRAINING_ROLE must be PSERVER or TRAINER, not {role:?}")),
         };
         let (scheduler, servers) = (list.clone().map(|list| list[0].clone()), list.map(|list| list.len() as u32));
         Ok(Assignment {
             rank: Some(rank),
-            ..Assignment::new(duty, scheduler, servers, self.count("PADDLE_TRAINERS_NUM"))
+            ..Assignment::new(role, scheduler, servers, self.count("PADDLE_TRAINERS_NUM"))
         })
     }
 
     fn dmlc(self, role: &str) -> Result<Assignment> {
-        let place = self.get("DMLC_NODE_HOST").map(Place::Host).or(self.get("DMLC_INTERFACE").map(Place::Interface));
-        let (duty, rank) = match role {
-            "scheduler" => (Duty::Scheduler { http_port: None }, None),
-            "server" => (Duty::Server(place.unwrap_or(Place::Route)), None),
-            "worker" if self.get("DMLC_WORKER_ID").is_none() => (Duty::Worker, None),
-            "worker" => (Duty::Worker, Some(self.index("DMLC_WORKER_ID", "DMLC_NUM_WORKER")?)),
+        let place =
+            self.get("DMLC_NODE_HOST").map(ListenAt::Host).or(self.get("DMLC_INTERFACE").map(ListenAt::Interface));
+        let (role, rank) = match role {
+            "scheduler" => (LaunchRole::Scheduler { http_port: None }, None),
+            "server" => (LaunchRole::Server(place.unwrap_or(ListenAt::Route)), None),
+            "worker" if self.get("DMLC_WORKER_ID").is_none() => (LaunchRole::Worker, None),
+            "worker" => (LaunchRole::Worker, Some(self.index("DMLC_WORKER_ID", "DMLC_NUM_WORKER")?)),
             _ => return invalid(format!("DMLC_ROLE must be scheduler, server or worker, not {role:?}")),
         };
         let scheduler = self.address("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT");
         let (servers, workers) = (self.count("DMLC_NUM_SERVER"), self.count("DMLC_NUM_WORKER"));
-        Ok(Assignment { rank, ..Assignment::new(duty, scheduler, servers, workers) })
+        Ok(Assignment { rank, ..Assignment::new(role, scheduler, servers, workers) })
     }
 
     fn torchrun(self) -> Result<Assignment> {
@@ -205,8 +206,8 @@ impl Environment<'_> {
             }
             _ => Ok(join(&host, SCHEDULER_PORT)),
         });
-        let duty = Duty::Colocated { has_server, has_scheduler: Ok(rank == 0) };
-        let assignment = Assignment::new(duty, scheduler, self.count("GROUP_WORLD_SIZE"), self.count("WORLD_SIZE"));
+        let role = LaunchRole::Colocated { has_server, has_scheduler: Ok(rank == 0) };
+        let assignment = Assignment::new(role, scheduler, self.count("GROUP_WORLD_SIZE"), self.count("WORLD_SIZE"));
         Ok(Assignment { rank: Some(rank), attempt: self.number("TORCHELASTIC_RESTART_COUNT")?, ..assignment })
     }
 
@@ -222,9 +223,11 @@ impl Environment<'_> {
         });
         let has_server = self.need_number("SLURM_LOCALID").map(|local| local == 0);
         let node = self.index("SLURM_NODEID", "SLURM_STEP_NUM_NODES");
-        let duty =
-            Duty::Colocated { has_scheduler: has_server.clone().and_then(|has| Ok(has && node? == 0)), has_server };
-        let assignment = Assignment::new(duty, scheduler, self.count("SLURM_STEP_NUM_NODES"), self.count(tasks));
+        let role = LaunchRole::Colocated {
+            has_scheduler: has_server.clone().and_then(|has| Ok(has && node? == 0)),
+            has_server,
+        };
+        let assignment = Assignment::new(role, scheduler, self.count("SLURM_STEP_NUM_NODES"), self.count(tasks));
         Ok(Assignment { rank: Some(rank), ..assignment })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Assignment, Duty, Place, invalid, listed};
+use super::{Assignment, LaunchRole, ListenAt, invalid, listed};
 use crate::{Error, Result};
 
 pub fn from_config(config: &str, has_scheduler: bool) -> Result<Assignment> {
@@ -44,11 +44,11 @@ pub fn from_spec(source: &str, spec: &Value, job: &str, index: u32, has_schedule
     // With Kubeflow's dynamic workers a ps sees only itself, in a list of one, whatever its index.
     let sees_only_itself = job == "ps" && has_scheduler && servers.len() == 1 && spec["ps"].is_array();
     let own = tasks(source, spec, job)?.remove(&if sees_only_itself { 0 } else { index });
-    let (duty, rank) = match (job, own) {
-        ("evaluator", _) => (Duty::Observer, None),
-        ("ps", Some(address)) => (Duty::Server(Place::Listed(listed(source, &address)?)), Some(index)),
-        ("chief" | "master", Some(_)) => (Duty::Worker, Some(0)),
-        ("worker", Some(_)) => (Duty::Worker, Some(index.saturating_add(chiefs))),
+    let (role, rank) = match (job, own) {
+        ("evaluator", _) => (LaunchRole::Observer, None),
+        ("ps", Some(address)) => (LaunchRole::Server(ListenAt::Listed(listed(source, &address)?)), Some(index)),
+        ("chief" | "master", Some(_)) => (LaunchRole::Worker, Some(0)),
+        ("worker", Some(_)) => (LaunchRole::Worker, Some(index.saturating_add(chiefs))),
         ("ps" | "chief" | "master" | "worker", None) => return invalid(format!("{source} has no {job} {index}")),
         _ => {
             return invalid(format!(
@@ -69,5 +69,5 @@ pub fn from_spec(source: &str, spec: &Value, job: &str, index: u32, has_schedule
         Err(_) if sees_only_itself => invalid(format!("{source} shows only this ps, so PARAMESH_SERVERS must be set")),
         _ => count(servers.len() as u32, "ps", "PARAMESH_SERVERS"),
     };
-    Ok(Assignment { rank, ..Assignment::new(duty, scheduler, servers, workers) })
+    Ok(Assignment { rank, ..Assignment::new(role, scheduler, servers, workers) })
 }

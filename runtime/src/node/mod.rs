@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 use paramesh_actors::agent::AgentSetup;
-use paramesh_actors::{Exit, Mailbox, Part, World, supervise};
+use paramesh_actors::{Exit, Mailbox, SupervisedActor, World, supervise};
 use paramesh_messages::{Identity, Role};
 use paramesh_protocol::Limits;
 pub use threads::Threads;
@@ -35,7 +35,7 @@ pub trait Host {
 }
 
 /// Runs an actor on a thread of its own.
-pub fn spawn_actor<A: Part<Setup: Send>>(
+pub fn spawn_actor<A: SupervisedActor<Setup: Send>>(
     host: &mut dyn Host,
     name: &str,
     mailbox: Mailbox<A>,

@@ -55,8 +55,8 @@ fn counter(attempt: u64) -> String {
 
 impl Etcd {
     /// `place` is `HOST:PORT[,HOST:PORT...]/PREFIX`.
-    pub fn new(place: &str) -> Result<Etcd> {
-        let parts = place.split_once('/').map(|(endpoints, prefix)| (endpoints, prefix.trim_matches('/')));
+    pub fn new(backend: &str) -> Result<Etcd> {
+        let parts = backend.split_once('/').map(|(endpoints, prefix)| (endpoints, prefix.trim_matches('/')));
         let Some((endpoints, prefix)) =
             parts.filter(|(endpoints, prefix)| !prefix.is_empty() && !endpoints.contains('@'))
         else {

@@ -43,47 +43,50 @@ pub fn absolute_url(url: &str) -> Result<String> {
 pub fn open_storage(url: &str) -> Result<Rc<dyn Storage>> {
     let invalid =
         |problem: &dyn std::fmt::Display| Error::Refused(format!("cannot use {url} for checkpoints: {problem}"));
-    let place = match url.contains("://").then(|| url::Url::parse(url)).transpose().map_err(|error| invalid(&error))? {
-        None => Place::Directory(url.into()),
-        Some(parsed) => match parsed.scheme() {
-            "file" => Place::Directory(parsed.to_file_path().map_err(|()| invalid(&"write file:///absolute/path"))?),
-            "memory" => return Err(invalid(&"the servers would not share it")),
-            _ => {
-                let variables = std::env::vars_os()
-                    .filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?)));
-                let settings = variables
-                    .filter(|(key, _)| ["AWS_", "GOOGLE_", "AZURE_"].iter().any(|prefix| key.starts_with(prefix)));
-                let settings = settings.map(|(key, value)| (key.to_ascii_lowercase(), value));
-                let (store, prefix) =
-                    object_store::parse_url_opts(&parsed, settings).map_err(|error| invalid(&error))?;
-                Place::Bucket(Arc::new(PrefixStore::new(store, prefix)))
-            }
-        },
-    };
-    Ok(Rc::new(ObjectStorage { url: url.into(), place, reader: FileReader::default() }))
+    let backend =
+        match url.contains("://").then(|| url::Url::parse(url)).transpose().map_err(|error| invalid(&error))? {
+            None => Backend::Directory(url.into()),
+            Some(parsed) => match parsed.scheme() {
+                "file" => {
+                    Backend::Directory(parsed.to_file_path().map_err(|()| invalid(&"write file:///absolute/path"))?)
+                }
+                "memory" => return Err(invalid(&"the servers would not share it")),
+                _ => {
+                    let variables = std::env::vars_os()
+                        .filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?)));
+                    let settings = variables
+                        .filter(|(key, _)| ["AWS_", "GOOGLE_", "AZURE_"].iter().any(|prefix| key.starts_with(prefix)));
+                    let settings = settings.map(|(key, value)| (key.to_ascii_lowercase(), value));
+                    let (store, prefix) =
+                        object_store::parse_url_opts(&parsed, settings).map_err(|error| invalid(&error))?;
+                    Backend::Bucket(Arc::new(PrefixStore::new(store, prefix)))
+                }
+            },
+        };
+    Ok(Rc::new(ObjectStorage { url: url.into(), backend, reader: FileReader::default() }))
 }
 
 struct ObjectStorage {
     url: String,
-    place: Place,
+    backend: Backend,
     reader: FileReader,
 }
 
 #[derive(Clone)]
-enum Place {
+enum Backend {
     Directory(PathBuf),
     Bucket(Arc<dyn ObjectStore>),
 }
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-impl Place {
+impl Backend {
     /// `None` if it is a directory that does not exist.
     fn store(&self) -> Result<Option<Arc<dyn ObjectStore>>, Failure> {
         Ok(match self {
-            Place::Directory(path) if !path.try_exists()? => None,
-            Place::Directory(path) => Some(Arc::new(LocalFileSystem::new_with_prefix(path)?.with_fsync(true))),
-            Place::Bucket(store) => Some(store.clone()),
+            Backend::Directory(path) if !path.try_exists()? => None,
+            Backend::Directory(path) => Some(Arc::new(LocalFileSystem::new_with_prefix(path)?.with_fsync(true))),
+            Backend::Bucket(store) => Some(store.clone()),
         })
     }
 
@@ -109,19 +112,19 @@ impl ObjectStorage {
         &self,
         verb: &str,
         path: &str,
-        work: impl FnOnce(Place, Path) -> F,
+        work: impl FnOnce(Backend, Path) -> F,
     ) -> LocalBoxFuture<'static, Result<T>> {
-        let (work, describe) = (work(self.place.clone(), Path::from(path)), self.describe(verb, path));
+        let (work, describe) = (work(self.backend.clone(), Path::from(path)), self.describe(verb, path));
         Box::pin(outcome(spawn_background(async { work.await.map_err(describe) })))
     }
 }
 
 impl Storage for ObjectStorage {
     fn directories(&self) -> LocalBoxFuture<'static, Result<Vec<String>>> {
-        self.run("list", "", async |place: Place, _| {
-            let Some(store) = place.store()? else { return Ok(Vec::new()) };
+        self.run("list", "", async |backend: Backend, _| {
+            let Some(store) = backend.store()? else { return Ok(Vec::new()) };
             // The store would fail the whole listing for one name that it cannot spell.
-            if let Place::Directory(root) = place {
+            if let Backend::Directory(root) = backend {
                 let entries = std::fs::read_dir(root)?.collect::<Result<Vec<_>, _>>()?;
                 let directories = entries.iter().filter(|entry| entry.path().is_dir());
                 return Ok(directories.filter_map(|entry| entry.file_name().into_string().ok()).collect());
@@ -132,8 +135,8 @@ impl Storage for ObjectStorage {
     }
 
     fn size(&self, path: &str) -> LocalBoxFuture<'static, Result<Option<u64>>> {
-        self.run("look at", path, async |place: Place, path| {
-            let Some(store) = place.store()? else { return Ok(None) };
+        self.run("look at", path, async |backend: Backend, path| {
+            let Some(store) = backend.store()? else { return Ok(None) };
             Ok(unless_missing(store.head(&path).await)?.map(|found| found.size))
         })
     }
@@ -144,9 +147,9 @@ impl Storage for ObjectStorage {
 
     fn read_checked(&self, path: &str, range: Range<u64>, check: Check) -> LocalBoxFuture<'static, Result<Bytes>> {
         let reader = self.reader.clone();
-        let read = self.run("read", path, async |place: Place, path| {
+        let read = self.run("read", path, async |backend: Backend, path| {
             let checked = |bytes: Bytes| check(&bytes).map(|()| bytes);
-            let found = place.existing_store()?.get_opts(&path, GetOptions::new().with_range(Some(range))).await?;
+            let found = backend.existing_store()?.get_opts(&path, GetOptions::new().with_range(Some(range))).await?;
             let GetResultPayload::File(file, _) = found.payload else { return Ok(checked(found.bytes().await?)) };
             Ok(tokio::task::spawn_blocking(move || reader.read(&file, found.range).map(checked)).await??)
         });
@@ -155,27 +158,28 @@ impl Storage for ObjectStorage {
 
     fn create(&self, path: &str) -> Box<dyn FileWriter> {
         let (batches, received) = mpsc::channel(2);
-        let (upload, describe) = (upload(self.place.clone(), Path::from(path), received), self.describe("write", path));
+        let (upload, describe) =
+            (upload(self.backend.clone(), Path::from(path), received), self.describe("write", path));
         let task = spawn_background(async { upload.await.map_err(describe) });
         Box::new(Upload { batch: Vec::new(), batch_bytes: 0, batches, task })
     }
 
     fn remove_file(&self, path: &str) -> LocalBoxFuture<'static, Result<()>> {
-        self.run("remove", path, async |place: Place, path| {
-            unless_missing(place.existing_store()?.delete(&path).await).map(drop)
+        self.run("remove", path, async |backend: Backend, path| {
+            unless_missing(backend.existing_store()?.delete(&path).await).map(drop)
         })
     }
 
     fn remove_directory(&self, directory: &str) -> LocalBoxFuture<'static, Result<()>> {
-        self.run("remove", directory, async |place, path: Path| match place {
+        self.run("remove", directory, async |backend, path: Path| match backend {
             // A listing would not show the drafts of a server that was killed.
-            Place::Directory(root) => {
+            Backend::Directory(root) => {
                 match tokio::task::spawn_blocking(move || std::fs::remove_dir_all(root.join(path.as_ref()))).await? {
                     Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
                     _ => Ok(()),
                 }
             }
-            Place::Bucket(store) => {
+            Backend::Bucket(store) => {
                 let files = store.list(Some(&path)).map_ok(|found| found.location).boxed();
                 Ok(store.delete_stream(files).try_for_each(async |_| Ok(())).await?)
             }
@@ -184,12 +188,12 @@ impl Storage for ObjectStorage {
 }
 
 /// An empty batch finishes the file. If the batches just stop, it is abandoned.
-async fn upload(place: Place, path: Path, mut batches: mpsc::Receiver<Vec<Bytes>>) -> Result<(), Failure> {
-    if let Place::Directory(root) = &place {
+async fn upload(backend: Backend, path: Path, mut batches: mpsc::Receiver<Vec<Bytes>>) -> Result<(), Failure> {
+    if let Backend::Directory(root) = &backend {
         super::create_durably(root)?;
     }
     let mut writer =
-        BufWriter::with_capacity(place.existing_store()?, path, PART_BYTES).with_max_concurrency(PARTS_AT_ONCE);
+        BufWriter::with_capacity(backend.existing_store()?, path, PART_BYTES).with_max_concurrency(PARTS_AT_ONCE);
     let written: Result<(), Failure> = async {
         loop {
             let batch = batches.recv().await.ok_or("it was abandoned")?;

@@ -33,7 +33,7 @@ pub struct Security {
 
 /// The settings as flags, variables or a file give them, unchecked.
 #[derive(Default)]
-pub struct Given {
+pub struct SecuritySettings {
     pub token: Option<String>,
     pub token_file: Option<PathBuf>,
     pub tls: [Option<PathBuf>; 3],
@@ -49,7 +49,7 @@ impl Security {
     /// Reads `PARAMESH_TOKEN` or `PARAMESH_TOKEN_FILE`, `PARAMESH_TLS_CERT`, `PARAMESH_TLS_KEY`, `PARAMESH_TLS_CA` and
     /// `PARAMESH_INSECURE`.
     pub fn from_env() -> Result<Security> {
-        FROM_COMMAND_LINE.get().cloned().map_or_else(|| Given::default().or_env()?.check(), Ok)
+        FROM_COMMAND_LINE.get().cloned().map_or_else(|| SecuritySettings::default().or_env()?.check(), Ok)
     }
 
     /// Both ends of every connection prove that they know this secret, without sending it. It encrypts nothing.
@@ -96,8 +96,8 @@ impl fmt::Debug for Security {
     }
 }
 
-impl Given {
-    pub fn or_env(mut self) -> Result<Given> {
+impl SecuritySettings {
+    pub fn or_env(mut self) -> Result<SecuritySettings> {
         let env = Environment::REAL;
         if self.token.is_none() && self.token_file.is_none() {
             (self.token, self.token_file) = (env.get("PARAMESH_TOKEN"), env.get("PARAMESH_TOKEN_FILE").map(Into::into));

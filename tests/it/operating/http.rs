@@ -24,6 +24,18 @@ fn the_probes_tell_a_live_scheduler_from_a_ready_cluster() {
 }
 
 #[test]
+fn an_embedded_scheduler_serves_the_routes_with_its_own_token_until_it_is_dropped() {
+    let security = paramesh::Security::default().token("embedded");
+    let cluster = paramesh::LocalCluster::builder().http("127.0.0.1:0").security(security).start().unwrap();
+    let (_job, address) = (cluster.connect(0).wait().unwrap(), cluster.http_address().unwrap());
+    assert!(curl(&format!("http://{address}/metrics"), &[]).1.contains("paramesh_restarts_total 0"));
+    let stacks = format!("http://{address}/api/stacks?node=nobody");
+    assert_eq!((curl(&stacks, &[]).0, curl(&stacks, &["-H", "Authorization: Bearer embedded"]).0), (401, 400));
+    drop(cluster);
+    assert!(std::net::TcpStream::connect(address).is_err());
+}
+
+#[test]
 fn an_http_port_in_use_is_named() {
     let cluster = Cluster::start(1, "", "");
     let taken = cluster.http();

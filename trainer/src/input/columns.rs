@@ -22,12 +22,12 @@ pub struct Columns {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Column {
     pub name: String,
-    pub role: Role,
+    pub role: ColumnRole,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Role {
+pub enum ColumnRole {
     Label,
     Categorical,
     Numeric,
@@ -57,12 +57,12 @@ pub struct ColumnArgs {
 
 impl ColumnArgs {
     /// Each column that a flag names, with that flag and the role it gives.
-    pub fn choices(&self) -> impl Iterator<Item = (&'static str, &String, Role)> {
+    pub fn choices(&self) -> impl Iterator<Item = (&'static str, &String, ColumnRole)> {
         let lists = [
-            ("--label", self.label.as_slice(), Role::Label),
-            ("--categorical", &self.categorical, Role::Categorical),
-            ("--numeric", &self.numeric, Role::Numeric),
-            ("--ignore", &self.ignore, Role::Ignored),
+            ("--label", self.label.as_slice(), ColumnRole::Label),
+            ("--categorical", &self.categorical, ColumnRole::Categorical),
+            ("--numeric", &self.numeric, ColumnRole::Numeric),
+            ("--ignore", &self.ignore, ColumnRole::Ignored),
         ];
         lists.into_iter().flat_map(|(flag, names, role)| names.iter().map(move |name| (flag, name, role)))
     }
@@ -99,7 +99,7 @@ impl Columns {
         }
         if args.label.is_none() {
             let position = default_label(layout, &folded, &roles)?;
-            roles[position] = Some(Role::Label);
+            roles[position] = Some(ColumnRole::Label);
         }
 
         let mut columns = Vec::new();
@@ -115,7 +115,7 @@ impl Columns {
 
     /// Where each column that is needed stands in another file: found by name if both have a header, else by position.
     pub fn locate(&self, layout: &Layout, labelled: bool) -> Result<Vec<(usize, &Column)>> {
-        let needed = |column: &Column| column.is_feature() || (labelled && column.role == Role::Label);
+        let needed = |column: &Column| column.is_feature() || (labelled && column.role == ColumnRole::Label);
         if let Some(header) = layout.header.as_ref().filter(|_| self.named) {
             let folded: Vec<String> = header.iter().map(|name| fold_name(name)).collect();
             refuse_repeated_names(layout, &folded)?;
@@ -127,7 +127,8 @@ impl Columns {
             return located.collect();
         }
         let lacks_label = !labelled && layout.found_width < self.columns.len();
-        let present: Vec<_> = self.columns.iter().filter(|column| !lacks_label || column.role != Role::Label).collect();
+        let present: Vec<_> =
+            self.columns.iter().filter(|column| !lacks_label || column.role != ColumnRole::Label).collect();
         if !(layout.width..=layout.found_width).contains(&present.len()) {
             bail!("{} has {} columns, but the training data has {}", layout.file, layout.width, self.columns.len());
         }
@@ -137,7 +138,7 @@ impl Columns {
 
 impl Column {
     fn is_feature(&self) -> bool {
-        matches!(self.role, Role::Categorical | Role::Numeric)
+        matches!(self.role, ColumnRole::Categorical | ColumnRole::Numeric)
     }
 }
 
@@ -159,7 +160,7 @@ fn refuse_repeated_names(layout: &Layout, folded: &[String]) -> Result<()> {
     Err(place.error(format!("the header has {:?} twice (if it is a row of data, pass --header no)", folded[position])))
 }
 
-fn default_label(layout: &Layout, folded: &[String], roles: &[Option<Role>]) -> Result<usize> {
+fn default_label(layout: &Layout, folded: &[String], roles: &[Option<ColumnRole>]) -> Result<usize> {
     let is_candidate = |&position: &usize| match layout.header {
         Some(_) => LABEL_NAMES.contains(&folded[position].as_str()),
         None => position == 0,
@@ -172,15 +173,15 @@ fn default_label(layout: &Layout, folded: &[String], roles: &[Option<Role>]) -> 
 }
 
 /// A few words among numbers leave a column numeric, so that reading it reports them as the mistakes they likely are.
-fn infer_role(layout: &Layout, position: usize, name: &str) -> Role {
+fn infer_role(layout: &Layout, position: usize, name: &str) -> ColumnRole {
     // pandas and R write the row numbers under an empty name.
     if name.is_empty() {
-        return Role::Ignored;
+        return ColumnRole::Ignored;
     }
     let cells: Vec<&[u8]> = layout.cells(position).map(|(_, cell)| cell).collect();
     let texts = cells.iter().filter(|cell| !resembles_number(cell)).count();
     let mostly_numbers = texts * 10 < cells.len();
     let zero_padded = |cell: &[u8]| cell.len() > 1 && cell[0] == b'0' && index(cell).is_some();
     let is_identifier = fold_name(name).rsplit('_').next() == Some("id") || cells.iter().any(|cell| zero_padded(cell));
-    if is_identifier || !mostly_numbers { Role::Categorical } else { Role::Numeric }
+    if is_identifier || !mostly_numbers { ColumnRole::Categorical } else { ColumnRole::Numeric }
 }

@@ -2,12 +2,12 @@
 
 pub mod cell;
 mod columns;
-mod doubts;
 mod layout;
 mod lines;
 mod records;
 mod sparse;
 mod table;
+mod warnings;
 
 use std::path::Path;
 
@@ -16,7 +16,7 @@ use clap::builder::BoolishValueParser;
 use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
-pub use self::columns::{ColumnArgs, Columns, Role};
+pub use self::columns::{ColumnArgs, ColumnRole, Columns};
 use self::layout::Layout;
 pub use self::lines::Place;
 use self::lines::{Lines, Sample};
@@ -96,7 +96,7 @@ impl Source {
         if self.format.is_none_or(Format::is_table) {
             let layout = self.layout(args.choices().map(|(_, name, _)| name))?;
             let columns = Columns::infer(&layout, args)?;
-            doubts::about(&layout, &columns).for_each(|doubt| progress.suspend(|| eprintln!("warning: {doubt}")));
+            warnings::about(&layout, &columns).for_each(|warning| progress.suspend(|| eprintln!("warning: {warning}")));
             return Ok(Schema::Table(columns));
         }
         match args.choices().next() {

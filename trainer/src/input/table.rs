@@ -4,7 +4,7 @@ use anyhow::Result;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::cell::{fold_name, is_missing, number, quoted, resembles_number};
-use super::columns::{Columns, Role};
+use super::columns::{ColumnRole, Columns};
 use super::layout::Layout;
 use super::lines::{Lines, Place};
 use super::records::Records;
@@ -20,8 +20,9 @@ pub fn read(
 ) -> Result<()> {
     let located = columns.locate(layout, labelled)?;
     let width = located.iter().map(|(position, _)| position + 1).fold(layout.width, usize::max);
-    let label = located.iter().find(|(_, column)| column.role == Role::Label).map_or(0, |&(position, _)| position);
-    let features = located.into_iter().filter(|(_, column)| column.role != Role::Label);
+    let label =
+        located.iter().find(|(_, column)| column.role == ColumnRole::Label).map_or(0, |&(position, _)| position);
+    let features = located.into_iter().filter(|(_, column)| column.role != ColumnRole::Label);
     let mut features: Vec<_> =
         features.map(|(at, column)| (xxh3_64(fold_name(&column.name).as_bytes()), at, column)).collect();
     // Sums are rounded in this order, so it must not depend on the order of the file's columns.
@@ -40,7 +41,7 @@ pub fn read(
         row.clear();
         for &(key, position, column) in &features {
             let cell = records.cell(position);
-            if column.role == Role::Categorical {
+            if column.role == ColumnRole::Categorical {
                 row.ones.push(xxh3_64_with_seed(&cell, key));
             } else if let Some(value) = number(&cell, columns.decimal) {
                 row.valued.push((key, value as f32));

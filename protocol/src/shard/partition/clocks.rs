@@ -8,11 +8,11 @@ pub struct Clocks {
     /// How many steps the partition has applied.
     pub step: Step,
     /// In rank order.
-    seats: Vec<Seat>,
+    seats: Vec<WorkerClock>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Seat {
+pub struct WorkerClock {
     rank: Rank,
     member: Option<Member>,
     pub clock: Step,
@@ -26,7 +26,7 @@ pub struct Seat {
     pub refusals: Vec<(u64, Error)>,
 }
 
-impl Seat {
+impl WorkerClock {
     pub fn leave(&mut self) {
         self.left = true;
     }
@@ -56,7 +56,7 @@ impl Clocks {
     }
 
     /// `None` if the author's membership has ended.
-    pub fn seat(&mut self, author: Author) -> Option<&mut Seat> {
+    pub fn seat(&mut self, author: Author) -> Option<&mut WorkerClock> {
         let position = self.position(author.rank).ok()?;
         Some(&mut self.seats[position]).filter(|seat| seat.member == Some(author.member))
     }
@@ -76,7 +76,7 @@ impl Clocks {
         }
         for wanted in wanted {
             let position = self.position(wanted.rank).unwrap_or_else(|position| {
-                self.seats.insert(position, Seat { rank: wanted.rank, ..Seat::default() });
+                self.seats.insert(position, WorkerClock { rank: wanted.rank, ..WorkerClock::default() });
                 position
             });
             let seat = &mut self.seats[position];
@@ -88,7 +88,7 @@ impl Clocks {
         self.seats.retain(|seat| seat.member.is_some() || !seat.left || seat.clock > self.step);
     }
 
-    fn present(&self) -> impl Iterator<Item = &Seat> {
+    fn present(&self) -> impl Iterator<Item = &WorkerClock> {
         self.seats.iter().filter(|seat| !seat.left)
     }
 

@@ -3,8 +3,8 @@
 
 mod clocks;
 mod operations;
+mod pending_step;
 mod reads;
-mod round;
 mod snapshot;
 mod transfer;
 mod writes;
@@ -14,13 +14,13 @@ use std::sync::Arc;
 
 use clocks::Clocks;
 use paramesh_formats::checkpoint::BlockKind;
-use paramesh_messages::{Command, Config, Epoch, Error, Op, PartitionId, Rank, Step, TableDef, Write};
+use paramesh_messages::{Argument, Command, Config, Error, Op, PartitionId, Rank, SaveId, Step, TableDef, Write};
 use paramesh_tables::{Arena, Lookups, Rows};
+use pending_step::PendingStep;
 pub use reads::Pulled;
-use round::Round;
 use serde::{Deserialize, Serialize};
 use snapshot::History;
-pub use snapshot::{Reader, Snapshot};
+pub use snapshot::{Snapshot, SnapshotUse};
 
 use crate::Limits;
 use crate::probe::{Branch, Bug, planted, reached};
@@ -35,7 +35,7 @@ pub struct Partition {
     /// Those being read from this copy. They are no part of the replicated state.
     pub snapshots: Vec<Snapshot>,
     /// The save order that this copy has to write, if it is cut for it.
-    pub saving: Option<Epoch>,
+    pub saving: Option<SaveId>,
     /// The step at which it was cut for that order, and whether as a delta.
     pub saved_at: Option<(Step, bool)>,
 }
@@ -45,7 +45,7 @@ pub struct Partition {
 struct Records {
     config: Arc<Config>,
     clocks: Clocks,
-    rounds: BTreeMap<Step, Round>,
+    pending_steps: BTreeMap<Step, PendingStep>,
     /// The step at which its checkpoint was cut. A restore may start it at an earlier one, which brings no row back.
     saved_step: Step,
     history: History,
@@ -55,7 +55,7 @@ struct Records {
 
 /// The memory that a shard's partitions share.
 #[derive(Default)]
-pub struct Store {
+pub struct ShardStore {
     pub arena: Arena,
     pub limits: Limits,
     pub lookups: Lookups,
@@ -63,9 +63,9 @@ pub struct Store {
     pub spent_bytes: usize,
 }
 
-impl Store {
-    pub fn new(limits: Limits) -> Store {
-        Store { limits, ..Store::default() }
+impl ShardStore {
+    pub fn new(limits: Limits) -> ShardStore {
+        ShardStore { limits, ..ShardStore::default() }
     }
 
     /// Whether operations on whole tables have to wait their turn.
@@ -76,15 +76,15 @@ impl Store {
 
 /// What to tell the author of a write.
 #[derive(Default)]
-pub struct Outcome {
+pub struct WriteOutcome {
     pub refusal: Option<Box<Error>>,
     /// The answer waits until this many steps are applied, which keeps a fast worker from piling up held pushes (BOUND).
     pub after: Step,
 }
 
-impl Outcome {
-    fn refused(error: Error) -> Outcome {
-        Outcome { refusal: Some(Box::new(error)), after: 0 }
+impl WriteOutcome {
+    fn refused(error: Error) -> WriteOutcome {
+        WriteOutcome { refusal: Some(Box::new(error)), after: 0 }
     }
 }
 
@@ -127,24 +127,24 @@ impl Partition {
     /// What it takes outside the arena: held pushes, and the counts of keys that have no row yet.
     pub fn held_bytes(&self) -> usize {
         let counters = self.tables.iter().filter_map(|rows| rows.counter.as_ref()).map(|counter| counter.bytes());
-        self.records.rounds.values().map(|round| round.bytes).chain(counters).sum()
+        self.records.pending_steps.values().map(|pending| pending.bytes).chain(counters).sum()
     }
 
     pub fn behind(&self, steps: Step) -> impl Iterator<Item = (Rank, Step)> {
         self.records.clocks.behind(steps)
     }
 
-    pub fn apply(&mut self, command: Command, store: &mut Store) -> Outcome {
+    pub fn apply(&mut self, command: Command, store: &mut ShardStore) -> WriteOutcome {
         match command {
             Command::Write(write) => return self.write(write, store),
             Command::Configure(config) if config.version > self.records.config.version => self.configure(config, store),
             Command::Configure(_) => {}
             Command::Mark => drop(self.records.history.close_generation()),
         }
-        Outcome::default()
+        WriteOutcome::default()
     }
 
-    fn configure(&mut self, config: Arc<Config>, store: &mut Store) {
+    fn configure(&mut self, config: Arc<Config>, store: &mut ShardStore) {
         self.set_tables(config, &mut store.arena);
         self.records.clocks.configure(&self.records.config.seats);
         self.advance(store);
@@ -165,7 +165,7 @@ impl Partition {
         self.records.config = config;
     }
 
-    fn write(&mut self, Write { author, sequence, settled, op }: Write, store: &mut Store) -> Outcome {
+    fn write(&mut self, Write { author, sequence, settled, op }: Write, store: &mut ShardStore) -> WriteOutcome {
         let step = self.step();
         let verdict = match &op {
             Op::Rows(verb, blob) => self.check(*verb, blob).map(drop),
@@ -174,7 +174,7 @@ impl Partition {
         };
         let Some(seat) = self.records.clocks.seat(author) else {
             reached(Branch::EndedMemberWrote);
-            return Outcome::refused(Error::Evicted(format!(
+            return WriteOutcome::refused(Error::Evicted(format!(
                 "worker {} is no longer a member of the job",
                 author.rank
             )));
@@ -183,32 +183,34 @@ impl Partition {
         if sequence < seat.next_sequence && !planted(Bug::NoDuplicateCheck) {
             reached(Branch::DuplicateWrite);
             let refusal = seat.refusals.iter().find(|(refused, _)| *refused == sequence);
-            return refusal.map_or_else(Outcome::default, |(_, error)| Outcome::refused(error.clone()));
+            return refusal.map_or_else(WriteOutcome::default, |(_, error)| WriteOutcome::refused(error.clone()));
         }
         if sequence > seat.next_sequence {
             let (id, next) = (self.id, seat.next_sequence);
-            return Outcome::refused(Error::Failed(format!("partition {id} expected write {next}, not {sequence}")));
+            return WriteOutcome::refused(Error::Failed(format!(
+                "partition {id} expected write {next}, not {sequence}"
+            )));
         }
         seat.next_sequence = seat.next_sequence.max(sequence + 1);
         if let Err(error) = verdict {
             reached(Branch::WriteRefused);
             seat.refusals.push((sequence, error.clone()));
-            return Outcome::refused(error);
+            return WriteOutcome::refused(error);
         }
 
         let clock = seat.clock.max(step);
         match op {
             Op::Rows(verb, blob) => {
                 let held = self.write_or_hold(author.rank, clock, verb, &blob, store);
-                return Outcome { refusal: None, after: if held { clock } else { 0 } };
+                return WriteOutcome { refusal: None, after: if held { clock } else { 0 } };
             }
             Op::Tick { pushed, cut } => {
                 seat.clock = clock + 1;
                 self.records.trained = true;
                 if !pushed.is_empty() || cut.is_some() {
-                    let round = self.records.rounds.entry(clock).or_default();
-                    round.name(author.rank, pushed.items());
-                    round.cut = round.cut.max(cut);
+                    let pending = self.records.pending_steps.entry(clock).or_default();
+                    pending.name(author.rank, pushed.items());
+                    pending.cut = pending.cut.max(cut);
                 }
             }
             Op::Skip(to) => seat.skip_to(to),
@@ -217,17 +219,19 @@ impl Partition {
             Op::Refuse(_) => unreachable!("it was refused above"),
         }
         self.advance(store);
-        Outcome::default()
+        WriteOutcome::default()
     }
 
     /// Applies the steps that everyone has finished.
-    fn advance(&mut self, store: &mut Store) {
+    fn advance(&mut self, store: &mut ShardStore) {
         let (finished, deserted) = (self.records.clocks.finished(), self.records.clocks.is_deserted());
-        while let Some(entry) = self.records.rounds.first_entry().filter(|entry| *entry.key() < finished || deserted) {
-            let (step, round) = entry.remove_entry();
-            let cut = round.cut;
+        while let Some(entry) =
+            self.records.pending_steps.first_entry().filter(|entry| *entry.key() < finished || deserted)
+        {
+            let (step, pending) = entry.remove_entry();
+            let cut = pending.cut;
             self.records.clocks.step = finished.min(step);
-            self.apply_round(step, round, store);
+            self.apply_step(step, pending, store);
             self.records.clocks.step = finished.min(step + 1);
             if let Some(order) = cut {
                 self.cut(order);
@@ -237,7 +241,7 @@ impl Partition {
     }
 
     /// Cuts the checkpoint of save order `id`, if that is the present one and has not been cut.
-    fn cut(&mut self, id: Epoch) {
+    fn cut(&mut self, id: SaveId) {
         let now = self.now();
         let Records { config, history, .. } = &mut self.records;
         let Some(order) = config.save.as_ref().filter(|order| order.id == id && history.last_order < id) else {
@@ -251,12 +255,12 @@ impl Partition {
             reached(Branch::CheckpointCutAtTick);
         }
         let delta = *stamps.start() > 0;
-        let mut snapshot = Snapshot::new(Reader::Checkpoint, stamps, now, &self.tables);
-        snapshot.add(if delta { BlockKind::Delta } else { BlockKind::Full }, Default::default(), 0, &[]);
+        let mut snapshot = Snapshot::new(SnapshotUse::Checkpoint, stamps, now, &self.tables);
+        snapshot.add(if delta { BlockKind::Delta } else { BlockKind::Full }, Default::default(), Argument::NONE, &[]);
         for rows in &self.tables {
-            snapshot.add(BlockKind::Progress, rows.def().id, 0, &[rows.updates, rows.rewrites, now]);
+            snapshot.add(BlockKind::Progress, rows.def().id, Argument::NONE, &[rows.updates, rows.rewrites, now]);
             for keys in history.removed_from(rows.def().id).chunks(1 << 16) {
-                snapshot.add(BlockKind::Removed, rows.def().id, 0, keys);
+                snapshot.add(BlockKind::Removed, rows.def().id, Argument::NONE, keys);
             }
         }
         self.snapshots.push(snapshot);

@@ -4,7 +4,7 @@
 use paramesh_messages::{Blob, Change, Command, Dtype, Error, Op, Reduction, Result, TableId, Verb, Write, sections};
 use paramesh_tables::{Accumulator, ExactSum, Rows, nearest, widen};
 
-use super::{Partition, Reader, Store};
+use super::{Partition, ShardStore, SnapshotUse};
 
 /// Goes over the keys that an operation is about, a frame's worth at a time.
 struct Batches<'a> {
@@ -19,7 +19,7 @@ impl<'a> Batches<'a> {
         Batches { blocks, position: blocks.is_empty().then_some(0) }
     }
 
-    fn next(&mut self, partition: &Partition, rows: &Rows, store: &mut Store) -> Option<Vec<u64>> {
+    fn next(&mut self, partition: &Partition, rows: &Rows, store: &mut ShardStore) -> Option<Vec<u64>> {
         let row_bytes = 16 + 4 * rows.layout().width;
         let count = store.limits.frame_bytes.div_ceil(row_bytes);
         let keys: Vec<_> = if let Some(position) = self.position {
@@ -46,7 +46,7 @@ fn clear_padding(rows: &Rows, keys: &[u64], weights: &mut [f32]) {
 impl Partition {
     /// Whether applying `command` may take an operation on a whole table.
     pub fn may_be_slow(&self, command: &Command) -> bool {
-        let mut held = self.records.rounds.values().flat_map(|round| round.held());
+        let mut held = self.records.pending_steps.values().flat_map(|pending| pending.held());
         matches!(command, Command::Write(Write { op: Op::Rows(Verb::Whole(_), _), .. }))
             || held.any(|held| matches!(held.verb, Verb::Whole(_)))
     }
@@ -58,7 +58,7 @@ impl Partition {
         if fits { Ok(other) } else { Err(Error::Refused("the two tables have different shapes".into())) }
     }
 
-    fn weights(&self, rows: &Rows, keys: &[u64], store: &mut Store) -> Vec<f32> {
+    fn weights(&self, rows: &Rows, keys: &[u64], store: &mut ShardStore) -> Vec<f32> {
         let layout = rows.layout();
         let mut weights = vec![0.0; keys.len() * layout.weight_words];
         rows.read(&store.arena, store.lookups.find_in(&store.arena, rows, keys), self.now(), false, &mut weights);
@@ -71,7 +71,7 @@ impl Partition {
         weights
     }
 
-    pub(super) fn reduce(&self, reduction: Reduction, blob: &Blob, store: &mut Store) -> Result<ExactSum> {
+    pub(super) fn reduce(&self, reduction: Reduction, blob: &Blob, store: &mut ShardStore) -> Result<ExactSum> {
         let section = sections(blob).next().ok_or_else(|| Error::Refused("the query is malformed".into()))?;
         let (rows, mut batches, mut sum) =
             (self.rows(section.table)?, Batches::new(section.keys), Accumulator::default());
@@ -97,7 +97,7 @@ impl Partition {
         Ok(sum.finish())
     }
 
-    pub(super) fn change_whole(&mut self, position: usize, change: Change, blocks: &[u64], store: &mut Store) {
+    pub(super) fn change_whole(&mut self, position: usize, change: Change, blocks: &[u64], store: &mut ShardStore) {
         let other =
             if let Change::Axpy(_, other) = change { self.records.config.position(other) } else { Some(position) };
         // It may have been dropped while the write was held.
@@ -110,7 +110,8 @@ impl Partition {
                 Change::Scale(factor) => weights.iter_mut().for_each(|weight| *weight *= factor),
                 Change::Axpy(factor, _) => {
                     // A new copy does the same arithmetic, so it needs these rows by then too.
-                    let copies = self.snapshots.iter_mut().filter(|snapshot| snapshot.reader != Reader::Checkpoint);
+                    let copies =
+                        self.snapshots.iter_mut().filter(|snapshot| snapshot.reader != SnapshotUse::Checkpoint);
                     copies.for_each(|snapshot| snapshot.preserve(&self.tables[other], &keys, store));
                     let added = self.weights(&self.tables[other], &keys, store);
                     weights.iter_mut().zip(added).for_each(|(weight, added)| *weight += factor * added);

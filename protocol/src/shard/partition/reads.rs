@@ -4,22 +4,22 @@ use std::ops::Range;
 
 use paramesh_messages::wire::MAX_PIECE_BYTES;
 use paramesh_messages::{
-    Blob, Buffer, Declaration, Error, Query, ReadId, Result, Section, SectionWriter, Step, TableId, sections,
+    Argument, Blob, Buffer, Declaration, Error, Query, ReadId, Result, Section, SectionWriter, Step, TableId, sections,
 };
 use paramesh_tables::{Rows, Wanted, widen};
 
-use super::{Partition, Store};
+use super::{Partition, ShardStore};
 
 /// The pulls of one frame, from any partitions.
 #[derive(Default)]
 pub struct Pulled<'a> {
-    wanted: Vec<Wanted<'a, Place>>,
+    wanted: Vec<Wanted<'a, RowsOut>>,
     /// The bytes of each answer.
     answers: Vec<(ReadId, Range<usize>)>,
     words: usize,
 }
 
-struct Place {
+struct RowsOut {
     words: Range<usize>,
     now: Step,
     zeros: bool,
@@ -38,7 +38,7 @@ impl<'a> Pulled<'a> {
             self.wanted.push(Wanted {
                 rows,
                 keys,
-                tag: Place { words: start..end, now: partition.now(), zeros: argument == 1 },
+                tag: RowsOut { words: start..end, now: partition.now(), zeros: argument.zeros_if_missing() },
             });
             let fits = 4 * (end - self.words) <= MAX_PIECE_BYTES;
             if fits { Ok(()) } else { Err(Error::Refused("the answer would be too large".into())) }
@@ -49,13 +49,13 @@ impl<'a> Pulled<'a> {
         Ok(())
     }
 
-    pub fn fetch(self, store: &mut Store, answers: &mut Vec<(ReadId, Result<Blob>)>) {
+    pub fn fetch(self, store: &mut ShardStore, answers: &mut Vec<(ReadId, Result<Blob>)>) {
         if self.answers.is_empty() {
             return;
         }
         let (mut slots, mut buffer) = (store.lookups.find(&store.arena, &self.wanted), Buffer::new(self.bytes()));
         let out: &mut [f32] = bytemuck::cast_slice_mut(&mut buffer);
-        for Wanted { rows, keys, tag: Place { words, now, zeros } } in self.wanted {
+        for Wanted { rows, keys, tag: RowsOut { words, now, zeros } } in self.wanted {
             rows.read(&store.arena, slots, now, zeros, &mut out[words]);
             slots = &slots[keys.len()..];
         }
@@ -80,7 +80,7 @@ impl Partition {
     }
 
     /// Whether writing the keys in `blob` might take more memory.
-    pub fn would_grow(&self, blob: &Blob, store: &mut Store) -> bool {
+    pub fn would_grow(&self, blob: &Blob, store: &mut ShardStore) -> bool {
         sections(blob).any(|Section { table, keys, .. }| {
             let Ok(rows) = self.rows(table) else { return false };
             let slots = store.lookups.find_in(&store.arena, rows, keys);
@@ -89,7 +89,7 @@ impl Partition {
     }
 
     /// Answers a query other than for rows.
-    pub fn answer(&self, query: &Query, store: &mut Store) -> Result<Blob> {
+    pub fn answer(&self, query: &Query, store: &mut ShardStore) -> Result<Blob> {
         match query {
             Query::Rows(_) => unreachable!("rows are answered by `Pulled`"),
             Query::Contains(blob) => {
@@ -109,11 +109,11 @@ impl Partition {
                 let (mut slots, next) = rows.scan(&store.arena, from, store.limits.frame_bytes.div_ceil(8 + 4 * width));
                 rows.retain_live(&store.arena, &mut slots, self.now());
                 let mut writer = SectionWriter::new(Section::size(slots.len(), width) + Section::size(1, 0));
-                let (keys, weights) = writer.add_empty(table, 0, slots.len(), width);
+                let (keys, weights) = writer.add_empty(table, Argument::NONE, slots.len(), width);
                 keys.iter_mut().zip(&slots).for_each(|(key, slot)| *key = slot.key);
                 let stored = rows.stored(&store.arena, &slots);
                 weights.chunks_exact_mut(width).zip(stored).for_each(|(weights, row)| widen(dtype, row, weights));
-                writer.add(table, 0, next.as_slice(), 0);
+                writer.add(table, Argument::NONE, next.as_slice(), 0);
                 Ok(writer.finish())
             }
         }

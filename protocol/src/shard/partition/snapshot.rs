@@ -8,21 +8,21 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
 use paramesh_formats::checkpoint::BlockKind;
-use paramesh_messages::{Blob, Epoch, Layout, Section, SectionWriter, ShardId, Step, TableId};
+use paramesh_messages::{Argument, Blob, Layout, SaveId, Section, SectionWriter, ShardId, Step, TableId};
 use paramesh_tables::{Arena, Counter, Rows, Slot, copy_row};
 use serde::{Deserialize, Serialize};
 
-use super::Store;
+use super::ShardStore;
 use crate::probe::{Branch, Bug, planted, reached};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reader {
+pub enum SnapshotUse {
     Copy(ShardId),
     Checkpoint,
 }
 
 pub struct Snapshot {
-    pub reader: Reader,
+    pub reader: SnapshotUse,
     /// The stamps of the rows that belong in it. A delta leaves out the old ones.
     stamps: RangeInclusive<u32>,
     /// Rows that had expired by this step are left out.
@@ -38,9 +38,9 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn new(reader: Reader, stamps: RangeInclusive<u32>, now: Step, tables: &[Rows]) -> Snapshot {
+    pub fn new(reader: SnapshotUse, stamps: RangeInclusive<u32>, now: Step, tables: &[Rows]) -> Snapshot {
         // A new copy needs its counters before its first entry, so they travel with its records.
-        let counters = tables.iter().filter(|_| reader == Reader::Checkpoint);
+        let counters = tables.iter().filter(|_| reader == SnapshotUse::Checkpoint);
         let counters = counters.filter_map(|rows| Some((rows.def().id, rows.counter.clone()?))).collect();
         let tables = tables.iter().filter(|rows| !rows.is_empty()).map(|rows| rows.def().id).collect();
         Snapshot { reader, stamps, now, counters, tables, position: 0, ready: Vec::new(), ready_bytes: 0 }
@@ -60,7 +60,7 @@ impl Snapshot {
     }
 
     /// Adds a block that has only keys.
-    pub fn add(&mut self, kind: BlockKind, table: TableId, argument: u32, keys: &[u64]) {
+    pub fn add(&mut self, kind: BlockKind, table: TableId, argument: Argument, keys: &[u64]) {
         self.add_blob(kind, Section { table, width: 0, argument, keys, values: &[] }.to_blob());
     }
 
@@ -77,10 +77,10 @@ impl Snapshot {
             return false;
         }
         let (Layout { weight_words, state_words, words, .. }, stamped) =
-            (*rows.layout(), self.reader != Reader::Checkpoint);
+            (*rows.layout(), self.reader != SnapshotUse::Checkpoint);
         let width = words + usize::from(stamped);
         let mut writer = SectionWriter::new(Section::size(slots.len(), width));
-        let (keys, values) = writer.add_empty(rows.def().id, 0, slots.len(), width);
+        let (keys, values) = writer.add_empty(rows.def().id, Argument::NONE, slots.len(), width);
         let places = keys.iter_mut().zip(values.chunks_exact_mut(width));
         for ((key, values), (slot, row)) in places.zip(slots.iter().zip(rows.stored(arena, &slots))) {
             *key = slot.key;
@@ -97,7 +97,7 @@ impl Snapshot {
     }
 
     /// Copies out those of `keys` that the snapshot still needs. They are about to change.
-    pub fn preserve(&mut self, rows: &Rows, keys: &[u64], store: &mut Store) {
+    pub fn preserve(&mut self, rows: &Rows, keys: &[u64], store: &mut ShardStore) {
         let Ok(place) = self.tables.binary_search(&rows.def().id) else { return };
         if planted(Bug::NoCopyBeforeWrite) {
             return;
@@ -117,7 +117,7 @@ impl Snapshot {
                 .periods()
                 .iter()
                 .zip(0..)
-                .for_each(|(counts, at)| self.add(BlockKind::Counts, table, at, counts));
+                .for_each(|(counts, at)| self.add(BlockKind::Counts, table, Argument::from_period(at), counts));
         }
         while bytes > 0
             && let Some(&table) = self.tables.front()
@@ -147,9 +147,9 @@ pub struct History {
     /// The stamp of rows that change now. Rows loaded from a checkpoint have 0, and so does all before the first snapshot.
     pub generation: u32,
     /// The last save order that it was cut for.
-    pub last_order: Epoch,
+    pub last_order: SaveId,
     /// The orders that a delta may build on, each with the last generation in it.
-    bases: Vec<(Epoch, u32)>,
+    bases: Vec<(SaveId, u32)>,
     /// Keys removed since the oldest base.
     removed: Vec<(TableId, u64, u32)>,
 }
@@ -171,7 +171,7 @@ impl History {
     }
 
     /// Cuts a checkpoint. Returns the stamps of its rows, which start above 0 in a delta.
-    pub fn cut(&mut self, order: Epoch, base: Option<Epoch>) -> RangeInclusive<u32> {
+    pub fn cut(&mut self, order: SaveId, base: Option<SaveId>) -> RangeInclusive<u32> {
         self.bases.retain(|&(id, _)| Some(id) == base);
         let first = self.bases.first().map_or(0, |&(_, generation)| generation + 1);
         self.removed.retain(|&(.., generation)| first > 0 && generation >= first);

@@ -8,21 +8,21 @@ use paramesh_tables::{Arena, Rows};
 use serde::{Deserialize, Serialize};
 
 use super::clocks::Clocks;
-use super::{Partition, Reader, Records, Snapshot, Store};
+use super::{Partition, Records, ShardStore, Snapshot, SnapshotUse};
 use crate::probe::{Bug, planted};
 
 /// All of a table but its rows.
 #[derive(Serialize, Deserialize)]
-struct Tallies {
+struct TableCounts {
     updates: u64,
     rewrites: u64,
     counts: [Vec<u64>; 2],
 }
 
-impl Tallies {
-    fn of(rows: &Rows) -> Tallies {
+impl TableCounts {
+    fn of(rows: &Rows) -> TableCounts {
         let counts = rows.counter.as_ref().map(|counter| counter.periods()).unwrap_or_default();
-        Tallies { updates: rows.updates, rewrites: rows.rewrites, counts }
+        TableCounts { updates: rows.updates, rewrites: rows.rewrites, counts }
     }
 }
 
@@ -30,14 +30,14 @@ impl Partition {
     /// Starts a snapshot for a new copy, just after a `Mark` was applied. Returns the records that go before its rows.
     pub fn begin_copy(&mut self, to: ShardId) -> Vec<u8> {
         let stamps = 0..=self.records.history.generation - 1;
-        self.snapshots.push(Snapshot::new(Reader::Copy(to), stamps, self.now(), &self.tables));
+        self.snapshots.push(Snapshot::new(SnapshotUse::Copy(to), stamps, self.now(), &self.tables));
         let mut records = self.records.clone();
         if planted(Bug::MoveWithoutMemberRecords) {
             records.clocks.forget_sequences();
         }
         let mut bytes = Vec::new();
         wire::encode(
-            &(records, self.tables.iter().map(|rows| (rows.len(), Tallies::of(rows))).collect::<Vec<_>>()),
+            &(records, self.tables.iter().map(|rows| (rows.len(), TableCounts::of(rows))).collect::<Vec<_>>()),
             &mut bytes,
         );
         bytes
@@ -45,11 +45,11 @@ impl Partition {
 
     /// The partition that [`Partition::begin_copy`] described, as yet without rows.
     pub fn from_records(id: PartitionId, bytes: &[u8], arena: &mut Arena) -> Result<Partition, wire::WireError> {
-        let (records, tables): (Records, Vec<(usize, Tallies)>) = wire::decode::<_, { 1 << 36 }>(bytes)?;
+        let (records, tables): (Records, Vec<(usize, TableCounts)>) = wire::decode::<_, { 1 << 36 }>(bytes)?;
         let mut partition = Partition::new(id);
         partition.set_tables(records.config.clone(), arena);
         partition.records = records;
-        for (rows, (len, Tallies { updates, rewrites, counts })) in partition.tables.iter_mut().zip(tables) {
+        for (rows, (len, TableCounts { updates, rewrites, counts })) in partition.tables.iter_mut().zip(tables) {
             rows.reserve(arena, len);
             (rows.updates, rows.rewrites) = (updates, rewrites);
             if let Some(counter) = &mut rows.counter {
@@ -59,16 +59,16 @@ impl Partition {
         Ok(partition)
     }
 
-    pub fn snapshot(&mut self, reader: Reader) -> Option<&mut Snapshot> {
+    pub fn snapshot(&mut self, reader: SnapshotUse) -> Option<&mut Snapshot> {
         self.snapshots.iter_mut().find(|snapshot| snapshot.reader == reader)
     }
 
-    pub fn end_snapshot(&mut self, reader: Reader) {
+    pub fn end_snapshot(&mut self, reader: SnapshotUse) {
         self.snapshots.retain(|snapshot| snapshot.reader != reader);
     }
 
     /// Scans one more slice for `reader`.
-    pub fn scan(&mut self, reader: Reader, bytes: usize, store: &mut Store) {
+    pub fn scan(&mut self, reader: SnapshotUse, bytes: usize, store: &mut ShardStore) {
         if let Some(snapshot) = self.snapshots.iter_mut().find(|snapshot| snapshot.reader == reader) {
             snapshot.scan(&self.tables, &store.arena, bytes);
         }
@@ -106,8 +106,8 @@ impl Partition {
             (BlockKind::Progress, &[updates, rewrites, step, ..]) => {
                 (rows.updates, rows.rewrites, self.records.saved_step) = (updates, rewrites, step);
             }
-            (BlockKind::Counts, counts) if section.argument < 2 => {
-                rows.counter.iter_mut().for_each(|counter| counter.load(section.argument as usize, counts));
+            (BlockKind::Counts, counts) if section.argument.period() < 2 => {
+                rows.counter.iter_mut().for_each(|counter| counter.load(section.argument.period(), counts));
             }
             _ => {}
         }
@@ -115,7 +115,7 @@ impl Partition {
 
     /// A hash of the replicated state, which depends neither on where rows lie in memory nor on sweeps.
     pub fn digest(&self, arena: &Arena) -> u64 {
-        let mut tallies: Vec<_> = self.tables.iter().map(Tallies::of).collect();
+        let mut tallies: Vec<_> = self.tables.iter().map(TableCounts::of).collect();
         tallies.iter_mut().flat_map(|tallies| &mut tallies.counts).for_each(|counts| counts.sort_unstable());
         let mut bytes = Vec::new();
         wire::encode(&(&self.records, tallies), &mut bytes);

@@ -1,12 +1,12 @@
 //! How a write reaches a partition's rows: at once, or when its step ends.
 
 use paramesh_messages::{
-    Blob, Change, Declaration, Error, Op, Rank, Reduce, Result, Section, Step, Verb, Write, sections,
+    Argument, Blob, Change, Declaration, Error, Op, Rank, Reduce, Result, Section, Step, Verb, Write, sections,
 };
 use paramesh_tables::{Lookups, Rows, Wanted, Writer};
 
-use super::round::Round;
-use super::{Partition, Store};
+use super::pending_step::PendingStep;
+use super::{Partition, ShardStore};
 
 fn is_held(verb: Verb, table: &Declaration) -> bool {
     verb != Verb::Load && table.is_sync()
@@ -36,11 +36,11 @@ impl Partition {
     }
 
     /// The size of `write`, if it is a push that nothing can refuse or hold up, as long as it is applied next.
-    pub fn is_sure_of(&self, write: &Write) -> Option<usize> {
+    pub fn can_ack_early(&self, write: &Write) -> Option<usize> {
         let Op::Rows(Verb::Push, blob) = &write.op else { return None };
         let sure = self.records.trained
             && self.snapshots.is_empty()
-            && self.records.rounds.is_empty()
+            && self.records.pending_steps.is_empty()
             && self.records.clocks.expects(write.author, write.sequence)
             && self.check(Verb::Push, blob) == Ok(false);
         sure.then_some(blob.len())
@@ -53,7 +53,7 @@ impl Partition {
     }
 
     /// Adds the keys that `write` will most likely change, where they have to be looked up.
-    pub fn foresee<'a>(&'a self, write: &'a Write, lookups: &Lookups, wanted: &mut Vec<Wanted<'a, ()>>) {
+    pub fn collect_lookups<'a>(&'a self, write: &'a Write, lookups: &Lookups, wanted: &mut Vec<Wanted<'a, ()>>) {
         let stamp = self.records.history.generation;
         let mut add = |blob, verb: Option<Verb>| {
             for Section { table, keys, .. } in sections(blob) {
@@ -72,7 +72,7 @@ impl Partition {
             }
             // The pushes of several workers are merged first.
             Op::Tick { .. } if self.records.config.seats.len() == 1 => {
-                let held = self.records.rounds.values().take(1).flat_map(Round::held);
+                let held = self.records.pending_steps.values().take(1).flat_map(PendingStep::held);
                 held.for_each(|held| add(&held.blob, None));
             }
             _ => {}
@@ -86,7 +86,7 @@ impl Partition {
         clock: Step,
         verb: Verb,
         blob: &Blob,
-        store: &mut Store,
+        store: &mut ShardStore,
     ) -> bool {
         self.records.trained |= verb == Verb::Push;
         let (mut all, mut held) = (sections(blob), false);
@@ -94,14 +94,14 @@ impl Partition {
             let position = self.records.config.position(section.table).expect("the write was checked");
             let rows = &mut self.tables[position];
             if is_held(verb, &self.records.config.tables[position].declared) {
-                let round = self.records.rounds.entry(clock).or_default();
-                round.hold(section.table, rank, verb, blob.slice(all.last_range()));
+                let pending = self.records.pending_steps.entry(clock).or_default();
+                pending.hold(section.table, rank, verb, blob.slice(all.last_range()));
                 held = true;
                 continue;
             }
             match verb {
                 Verb::Push => rows.updates += 1,
-                Verb::Load if section.argument != 0 => rows.updates = section.argument.into(),
+                Verb::Load => rows.updates = section.argument.update_count().unwrap_or(rows.updates),
                 _ => {}
             }
             self.change(position, verb, section, clock, store);
@@ -109,9 +109,9 @@ impl Partition {
         held
     }
 
-    pub(super) fn apply_round(&mut self, step: Step, round: Round, store: &mut Store) {
+    pub(super) fn apply_step(&mut self, step: Step, pending: PendingStep, store: &mut ShardStore) {
         let config = self.records.config.clone();
-        let (writes, gradients) = round.finish(|table| {
+        let (writes, gradients) = pending.finish(|table| {
             let mean = config.position(table).is_some_and(|at| config.tables[at].declared.reduce == Reduce::Mean);
             if mean { self.records.clocks.members_in(step) } else { 1 }
         });
@@ -125,24 +125,30 @@ impl Partition {
             let Some(position) = config.position(gradient.table) else { continue };
             self.tables[position].updates += 1;
             for section in gradient.sum.iter().flat_map(sections) {
-                self.change(position, Verb::Push, Section { argument: gradient.lr.to_bits(), ..section }, step, store);
+                self.change(
+                    position,
+                    Verb::Push,
+                    Section { argument: Argument::from_learning_rate(gradient.lr), ..section },
+                    step,
+                    store,
+                );
             }
         }
     }
 
     /// Gives each snapshot the old rows of `keys` that it still needs.
     #[inline]
-    pub(super) fn preserve(&mut self, position: usize, keys: &[u64], store: &mut Store) {
+    pub(super) fn preserve(&mut self, position: usize, keys: &[u64], store: &mut ShardStore) {
         self.snapshots.iter_mut().for_each(|snapshot| snapshot.preserve(&self.tables[position], keys, store));
     }
 
     #[inline]
-    pub(super) fn writer<'a>(&self, step: Step, store: &'a mut Store) -> Writer<'a> {
-        let Store { arena, lookups, .. } = store;
+    pub(super) fn writer<'a>(&self, step: Step, store: &'a mut ShardStore) -> Writer<'a> {
+        let ShardStore { arena, lookups, .. } = store;
         Writer { arena, lookups, stamp: self.records.history.generation, now: self.now(), step: step.max(self.now()) }
     }
 
-    fn change(&mut self, position: usize, verb: Verb, section: Section<'_>, step: Step, store: &mut Store) {
+    fn change(&mut self, position: usize, verb: Verb, section: Section<'_>, step: Step, store: &mut ShardStore) {
         let Section { table, keys, values, width, argument } = section;
         if let Verb::Whole(change) = verb {
             return self.change_whole(position, change, keys, store);
@@ -151,7 +157,7 @@ impl Partition {
         let (limit, writer) = (store.limits.removed_keys, self.writer(step, store));
         let rows = &mut self.tables[position];
         match verb {
-            Verb::Push => self.records.skipped_rows += rows.push(writer, keys, values, f32::from_bits(argument)),
+            Verb::Push => self.records.skipped_rows += rows.push(writer, keys, values, argument.learning_rate()),
             Verb::Remove => {
                 let removed = keys.iter().filter(|&&key| rows.remove(writer.arena, key, writer.now));
                 removed.for_each(|&key| self.records.history.note_removed(table, key, limit));

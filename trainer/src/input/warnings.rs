@@ -3,43 +3,43 @@
 use foldhash::HashMap;
 
 use super::cell::{index, quoted};
-use super::columns::{Columns, Role};
+use super::columns::{ColumnRole, Columns};
 use super::layout::Layout;
 use super::lines::Place;
 
 /// A column with more values than this holds identifiers or free text, where near twins are ordinary.
 const MAX_KEYWORDS: usize = 100;
 
-/// At most one doubt for each column, judged from the start of the file.
+/// At most one warning for each column, judged from the start of the file.
 pub fn about<'a>(layout: &'a Layout, columns: &'a Columns) -> impl Iterator<Item = String> + 'a {
     // Spreadsheets separate with semicolons in the countries that write 1.234 for a thousand and more.
     let points_may_group = layout.separator == b';' && columns.decimal.is_none();
     columns.columns.iter().enumerate().filter_map(move |(position, column)| {
         let cells = layout.cells(position);
-        let (line, doubt) = match column.role {
-            Role::Categorical => near_twins(cells),
-            Role::Numeric | Role::Label if points_may_group => grouped_thousands(cells),
+        let (line, warning) = match column.role {
+            ColumnRole::Categorical => near_twins(cells),
+            ColumnRole::Numeric | ColumnRole::Label if points_may_group => grouped_thousands(cells),
             _ => None,
         }?;
-        Some(format!("{}: {doubt}", Place { file: &layout.file, line, column: position + 1 }))
+        Some(format!("{}: {warning}", Place { file: &layout.file, line, column: position + 1 }))
     })
 }
 
 fn near_twins<'a>(cells: impl Iterator<Item = (u64, &'a [u8])>) -> Option<(u64, String)> {
     let mut spellings = HashMap::default();
-    let mut doubt = None;
+    let mut warning = None;
     for (line, cell) in cells {
         let first = *spellings.entry(cell.strip_suffix(b".").unwrap_or(cell).to_ascii_lowercase()).or_insert(cell);
-        if first != cell && doubt.is_none() {
+        if first != cell && warning.is_none() {
             let (first, cell) = (quoted(first), quoted(cell));
-            doubt =
+            warning =
                 Some((line, format!("{cell} and {first} are read as two values; if they are one, spell them alike")));
         }
         if spellings.len() > MAX_KEYWORDS {
             return None;
         }
     }
-    doubt
+    warning
 }
 
 fn grouped_thousands<'a>(cells: impl Iterator<Item = (u64, &'a [u8])>) -> Option<(u64, String)> {
@@ -49,7 +49,7 @@ fn grouped_thousands<'a>(cells: impl Iterator<Item = (u64, &'a [u8])>) -> Option
     };
     let mut pointed = cells.filter(|(_, cell)| cell.contains(&b'.')).peekable();
     let &(line, first) = pointed.peek()?;
-    let doubt =
+    let warning =
         format!("{} is read as a fraction; if its point separates thousands, pass --decimal comma", quoted(first));
-    pointed.all(|(_, cell)| is_grouped(cell)).then_some((line, doubt))
+    pointed.all(|(_, cell)| is_grouped(cell)).then_some((line, warning))
 }

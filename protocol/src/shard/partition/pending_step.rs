@@ -1,6 +1,6 @@
 //! The writes that synchronous tables hold for one step.
 
-use paramesh_messages::{Blob, Epoch, Pushed, Rank, Section, TableId, Verb, inline, sections};
+use paramesh_messages::{Blob, Pushed, Rank, SaveId, Section, TableId, Verb, inline, sections};
 use paramesh_tables::merge;
 use serde::{Deserialize, Serialize};
 
@@ -10,19 +10,19 @@ use crate::probe::{Branch, Bug, planted, reached};
 const COMPACT_AFTER: usize = 8;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Round {
+pub struct PendingStep {
     /// In order of arrival, which for one rank is the order of its sequence numbers.
-    held: Vec<Held>,
+    held: Vec<HeldWrite>,
     /// The tables pushed to in this step in any partition, each with the lowest rank that did and its learning rate.
     named: Vec<(TableId, Rank, f32)>,
     /// The checkpoint to cut after this step.
-    pub cut: Option<Epoch>,
+    pub cut: Option<SaveId>,
     pub bytes: usize,
     compacted_bytes: usize,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Held {
+pub struct HeldWrite {
     table: TableId,
     rank: Rank,
     pub verb: Verb,
@@ -49,10 +49,10 @@ fn sum<'a>(mut blobs: impl ExactSizeIterator<Item = &'a Blob>, divisor: u32) -> 
     }
 }
 
-impl Round {
+impl PendingStep {
     pub fn hold(&mut self, table: TableId, rank: Rank, verb: Verb, blob: Blob) {
         self.bytes += blob.len();
-        self.held.push(Held { table, rank, verb, blob });
+        self.held.push(HeldWrite { table, rank, verb, blob });
         // Merging is a fold from the left, so when it happens does not change the bits.
         if self.held.len() >= COMPACT_AFTER && self.bytes > 2 * self.compacted_bytes {
             let before = self.held.len();
@@ -65,22 +65,23 @@ impl Round {
 
     /// Leaves the other writes in rank order, and then one push for each table and rank.
     fn compact(&mut self) {
-        let order = |held: &Held| match held.verb {
+        let order = |held: &HeldWrite| match held.verb {
             Verb::Push if planted(Bug::SumInArrivalOrder) => (Some(held.table), Rank(0)),
             Verb::Push => (Some(held.table), held.rank),
             _ => (None, held.rank),
         };
         self.held.sort_by_key(order);
-        let same_sum = |left: &Held, right: &Held| left.verb == Verb::Push && order(left) == order(right);
+        let same_sum = |left: &HeldWrite, right: &HeldWrite| left.verb == Verb::Push && order(left) == order(right);
         if self.held.windows(2).any(|pair| same_sum(&pair[0], &pair[1])) {
-            let merged = |run: &[Held]| Held { blob: sum(run.iter().map(|held| &held.blob), 1), ..run[0].clone() };
+            let merged =
+                |run: &[HeldWrite]| HeldWrite { blob: sum(run.iter().map(|held| &held.blob), 1), ..run[0].clone() };
             self.held = self.held.chunk_by(same_sum).map(merged).collect();
             self.bytes = self.held.iter().map(|held| held.blob.len()).sum();
         }
         self.compacted_bytes = self.bytes;
     }
 
-    pub fn held(&self) -> &[Held] {
+    pub fn held(&self) -> &[HeldWrite] {
         &self.held
     }
 
@@ -96,7 +97,7 @@ impl Round {
     }
 
     /// Ends the step. The writes apply first, in the order given, and then the gradients.
-    pub fn finish(mut self, divisor: impl Fn(TableId) -> u32) -> (Vec<Held>, Vec<Gradient>) {
+    pub fn finish(mut self, divisor: impl Fn(TableId) -> u32) -> (Vec<HeldWrite>, Vec<Gradient>) {
         self.compact();
         let writes = self.held.partition_point(|held| held.verb != Verb::Push);
         let mut gradients: Vec<_> =
@@ -108,7 +109,7 @@ impl Round {
                 Ok(position) => gradients[position].sum = sum,
                 // Only workers that died before they finished the step pushed to it.
                 Err(position) => {
-                    let lr = f32::from_bits(section(&ranks[0].blob).argument);
+                    let lr = section(&ranks[0].blob).argument.learning_rate();
                     gradients.insert(position, Gradient { table, lr, sum });
                 }
             }

@@ -18,7 +18,7 @@ const SWEEP_ROWS: (usize, usize) = (16_384, 1024);
 const PUSH_FRAMES: usize = 16;
 
 #[derive(Default)]
-pub struct Chores {
+pub struct Background {
     /// Whether partitions or tables were dropped, and not all their memory has been given back.
     pub trimming: bool,
     /// The partition that was swept last.
@@ -30,19 +30,19 @@ pub struct Chores {
 }
 
 /// Tells a shard that its sockets have had their turn.
-pub struct Turn;
+pub struct BackgroundTurn;
 
 impl ParameterShard {
     /// One tick's share of taking memory back.
-    pub(super) fn tidy(&mut self) {
+    pub(super) fn reclaim_memory(&mut self) {
         // Giving pages back splits the huge ones around them, which would slow a move that is under way.
-        if self.chores.trimming {
-            self.chores.trimming = self.pace.is_moving() || self.store.arena.trim(TRIM_RUNS);
+        if self.background.trimming {
+            self.background.trimming = self.pace.is_moving() || self.store.arena.trim(TRIM_RUNS);
         }
         let mut rows = 0;
         for _ in 0..self.replicas.len() {
-            self.chores.swept = (self.chores.swept + 1) % self.replicas.len();
-            if let Some(replica) = &mut self.replicas[self.chores.swept] {
+            self.background.swept = (self.background.swept + 1) % self.replicas.len();
+            if let Some(replica) = &mut self.replicas[self.background.swept] {
                 rows += replica.partition.sweep(&mut self.store.arena, SWEEP_ROWS.1);
             }
             if rows >= SWEEP_ROWS.0 {
@@ -52,42 +52,42 @@ impl ParameterShard {
     }
 
     /// Takes out of the touched partitions those whose push can be acknowledged now and applied later.
-    pub(super) fn put_off_pushes(&mut self) {
-        let (chores, most_bytes) = (&mut self.chores, PUSH_FRAMES * self.base.limits.frame_bytes);
+    pub(super) fn acknowledge_early(&mut self) {
+        let (background, most_bytes) = (&mut self.background, PUSH_FRAMES * self.base.limits.frame_bytes);
         self.touched.retain(|&id| {
             let replica = self.replicas.get_mut(id.index()).and_then(Option::as_mut);
-            let replica = replica.filter(|_| chores.push_bytes < most_bytes);
+            let replica = replica.filter(|_| background.push_bytes < most_bytes);
             let Some(bytes) = replica.and_then(|replica| replica.acknowledge_early(id, &mut self.out)) else {
                 return true;
             };
             reached(Branch::AcknowledgedEarly);
-            chores.pushes.push_back((id, bytes));
-            chores.push_bytes += bytes;
+            background.pushes.push_back((id, bytes));
+            background.push_bytes += bytes;
             false
         });
     }
 
     pub(super) fn await_turn(&mut self) {
-        let has_work = self.store.is_spent() || !self.chores.pushes.is_empty();
-        if has_work && !std::mem::replace(&mut self.chores.awaits_turn, true) {
+        let has_work = self.store.is_spent() || !self.background.pushes.is_empty();
+        if has_work && !std::mem::replace(&mut self.background.awaits_turn, true) {
             let address = self.base.address.clone();
             tokio::task::spawn_local(async move {
                 // The first ends when the sockets have been polled, and the second when their tasks have run.
                 tokio::task::yield_now().await;
                 tokio::task::yield_now().await;
-                address.do_send(Envelope(Turn));
+                address.do_send(Envelope(BackgroundTurn));
             });
         }
     }
 
-    pub(super) fn on_turn(&mut self, _: Turn, _: &mut Context<Self>) {
-        (self.chores.awaits_turn, self.store.spent_bytes) = (false, 0);
+    pub(super) fn on_turn(&mut self, _: BackgroundTurn, _: &mut Context<Self>) {
+        (self.background.awaits_turn, self.store.spent_bytes) = (false, 0);
         self.touched.extend(std::mem::take(&mut self.out.slow_writes));
         let mut slice_bytes = 0;
         while slice_bytes < self.base.limits.frame_bytes
-            && let Some((id, bytes)) = self.chores.pushes.pop_front()
+            && let Some((id, bytes)) = self.background.pushes.pop_front()
         {
-            self.chores.push_bytes -= bytes;
+            self.background.push_bytes -= bytes;
             if self
                 .replicas
                 .get(id.index())

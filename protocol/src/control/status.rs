@@ -3,54 +3,31 @@
 use std::collections::BTreeMap;
 
 use paramesh_messages::{
-    ClusterState, Consistency, Health, Heartbeat, NodeStatus, PartitionGroup, Placement, Role, Shape, Status, TableDef,
-    TableStatus, Traffic, list,
+    Consistency, Health, NodeStatus, PartitionGroup, Role, Shape, Status, TableDef, TableStatus, list,
 };
-use paramesh_protocol::control::{Node, Scaling, Standing};
 
-use super::cluster::Cluster;
+use super::barriers::Barriers;
+use super::checkpoints::Checkpoints;
+use super::facts::Facts;
+use super::placer::{Placer, full_servers};
+use super::roster::{Node, Standing};
+use super::scaling::Scaling;
+use super::workers::{Workers, missing_at_start};
 
-/// What has happened since the scheduler started.
-#[derive(Clone, Default)]
-pub struct Tally {
-    pub checkpoints_saved: u64,
-    pub checkpoints_failed: u64,
-    pub restarts: u64,
-    /// The pulls and pushes of the workers that are gone.
-    traffic: [Traffic; 2],
+/// What a status is read from.
+pub struct StatusSources<'a> {
+    pub facts: Facts<'a>,
+    pub workers: &'a Workers,
+    pub barriers: &'a Barriers,
+    pub checkpoints: &'a Checkpoints,
+    pub placer: &'a Placer,
+    pub scaling: &'a Scaling,
+    pub is_recovering: bool,
 }
 
-impl Tally {
-    pub fn keep(&mut self, last: &Heartbeat) {
-        self.traffic.iter_mut().zip(&last.traffic).for_each(|(sum, traffic)| sum.add(traffic));
-    }
-}
-
-impl Cluster {
-    fn working_copies(&self, placement: &Placement) -> usize {
-        placement.copies.iter().filter(|copy| self.state.view.health(copy.shard) == Health::Up).count()
-    }
-
-    pub(super) fn under_replicated(&self) -> usize {
-        let partitions = self.state.view.partitions.iter();
-        partitions.filter(|placement| self.working_copies(placement) < self.options.replicas as usize).count()
-    }
-
-    fn cluster_state(&self) -> ClusterState {
-        match &self.state.scaling {
-            _ if self.state.view.ended.is_some() => ClusterState::Exit,
-            _ if !self.state.view.formed => ClusterState::Starting,
-            _ if self.recovering => ClusterState::SchedulerRecovery,
-            Some(Scaling::Out { .. }) => ClusterState::ScaleOut,
-            Some(Scaling::In) => ClusterState::ScaleIn,
-            Some(Scaling::RollBack) => ClusterState::ScaleOutRollback,
-            None if self.wounded => ClusterState::NodeTimeout,
-            None => ClusterState::Ready,
-        }
-    }
-
-    pub(super) fn status(&self) -> Status {
-        let view = &self.state.view;
+impl StatusSources<'_> {
+    pub fn status(&self) -> Status {
+        let view = self.facts.view;
         let mut status = Status::default();
         // Each server's primaries and copies.
         let mut counts = BTreeMap::<&str, (u32, u32)>::new();
@@ -60,40 +37,34 @@ impl Cluster {
                 (*primaries, *copies) = (*primaries + u32::from(at == 0), *copies + 1);
             }
         }
-        let nodes = self.state.roster.nodes();
+        let nodes = self.facts.roster.nodes();
         status.nodes =
             nodes.map(|node| self.node_status(node, counts.get(node.id()).copied().unwrap_or_default())).collect();
         status.nodes.sort_by_key(|node| (node.role != Role::Server, node.rank, !node.alive));
+        self.checkpoints.describe(&mut status);
         let clocks = |alive| status.nodes.iter().filter(move |node| node.alive == alive).filter_map(|node| node.step);
-        status.step = clocks(true)
-            .min()
-            .or(clocks(false).max())
-            .or(self.state.restored.as_ref().map(|info| info.step))
-            .unwrap_or(0);
+        status.step = clocks(true).min().or(clocks(false).max()).unwrap_or(status.step);
 
-        status.job = self.state.job.clone();
-        status.state = self.cluster_state();
+        status.job = self.facts.options.job.clone();
         (status.placement_epoch, status.generation) = (view.epoch.0, view.generation);
         status.waiting = self.waiting();
-        (status.partitions, status.replicas) = (view.partitions.len() as u32, self.options.replicas);
-        (status.moving, status.under_replicated) = (self.moving() as u32, self.under_replicated() as u32);
-        status.lost = view.partitions.iter().filter(|placement| self.working_copies(placement) == 0).count() as u32;
-        status.wanted_servers = self.announced();
-        status.moved_bytes = self.moved_bytes;
-        status.skipped_rows = self.reports().map(|report| report.skipped_rows).sum();
-        (status.checkpoint, status.checkpoint_error) = (view.newest_checkpoint.clone(), self.checkpoints.error.clone());
-        status.scheduler_attempt = self.attempt;
+        (status.partitions, status.replicas) = (view.partitions.len() as u32, self.facts.options.replicas);
+        (status.moving, status.under_replicated) =
+            (self.placer.moving(view) as u32, self.facts.under_replicated() as u32);
+        status.lost =
+            view.partitions.iter().filter(|placement| self.facts.working_copies(placement) == 0).count() as u32;
+        status.wanted_servers = self.scaling.announced();
+        status.moved_bytes = self.placer.moved_bytes(self.facts);
+        status.skipped_rows = self.facts.reports().map(|report| report.skipped_rows).sum();
+        status.checkpoint = view.newest_checkpoint.clone();
         status.tables = view.config.tables.iter().map(|def| self.table_status(def)).collect();
-        let mut tally = self.tally.clone();
-        self.heard.values().for_each(|(heartbeat, _)| tally.keep(heartbeat));
-        (status.checkpoints_saved, status.checkpoints_failed) = (tally.checkpoints_saved, tally.checkpoints_failed);
-        (status.restarts, [status.pulls, status.pushes]) = (tally.restarts, tally.traffic);
+        [status.pulls, status.pushes] = self.facts.heartbeats.traffic();
         status.placement = self.partition_groups();
         status
     }
 
     fn partition_groups(&self) -> Vec<PartitionGroup> {
-        let view = &self.state.view;
+        let view = self.facts.view;
         let working = |shard| view.shard(shard).filter(|shard| shard.health == Health::Up).map(|shard| &shard.node);
         let mut groups = BTreeMap::<(Vec<_>, _), u32>::new();
         for placement in &view.partitions {
@@ -121,7 +92,7 @@ impl Cluster {
             Consistency::Stale(bound) => bound.to_string(),
             _ => "async".into(),
         };
-        let counts = self.reports().filter_map(|report| {
+        let counts = self.facts.reports().filter_map(|report| {
             Some(report.table_rows[report.table_rows.binary_search_by_key(&def.id, |(id, _)| *id).ok()?].1)
         });
         table.rows = counts.sum();
@@ -129,13 +100,13 @@ impl Cluster {
     }
 
     fn node_status(&self, node: &Node, (primaries, copies): (u32, u32)) -> NodeStatus {
-        let heartbeat = self.heard.get(node.id()).map(|(heartbeat, _)| heartbeat);
+        let heartbeat = self.facts.heartbeats.of(node.id());
         let reports = heartbeat.iter().flat_map(|heartbeat| &heartbeat.reports);
         let mut status = NodeStatus::default();
         (status.id, status.role, status.rank) = (node.id().into(), node.identity.role, node.rank.0);
         status.alive = node.standing == Standing::Alive;
         status.standing = String::from(match node.standing {
-            Standing::Alive if self.state.draining.contains_key(&node.member) => "draining",
+            Standing::Alive if self.scaling.draining().contains_key(&node.member) => "draining",
             Standing::Alive => "alive",
             Standing::Silent => "silent",
             Standing::Dead => "dead",
@@ -156,16 +127,23 @@ impl Cluster {
     }
 
     fn waiting(&self) -> Vec<String> {
-        let (view, roster) = (&self.state.view, &self.state.roster);
+        let (view, roster) = (self.facts.view, self.facts.roster);
         let mut waiting = Vec::new();
-        waiting.extend(self.missing().filter(|_| !view.formed).map(|missing| format!("the start waits for {missing}")));
-        if self.recovering {
-            let absent = roster.nodes().filter(|node| node.standing == Standing::Alive && !self.is_registered(node));
+        waiting.extend(
+            missing_at_start(self.facts)
+                .filter(|_| !view.formed)
+                .map(|missing| format!("the start waits for {missing}")),
+        );
+        if self.is_recovering {
+            let absent = self.facts.unregistered();
             waiting.push(format!("the restarted scheduler waits for {}", list(absent.map(Node::describe))));
         }
-        waiting
-            .extend(self.announced().map(|to| format!("the scale-out has {} of {to} servers", self.staying().count())));
-        if self.staying().next().is_none() {
+        waiting.extend(
+            self.scaling
+                .announced()
+                .map(|to| format!("the scale-out has {} of {to} servers", self.scaling.staying(self.facts).count())),
+        );
+        if self.scaling.staying(self.facts).next().is_none() {
             let leaving = roster.alive(Role::Server).map(Node::describe);
             waiting.extend(leaving.map(|server| format!("{server} waits for another server to hand over to")));
         }
@@ -181,22 +159,24 @@ impl Cluster {
         let mut steps = BTreeMap::<_, BTreeMap<_, _>>::new();
         // A report may be older than a worker's leaving.
         let is_seated = |(rank, _): &&(_, _)| view.config.seats.iter().any(|seat| seat.rank == *rank);
-        for &(rank, step) in self.reports().flat_map(|report| &report.waiting_for).filter(is_seated) {
+        for &(rank, step) in self.facts.reports().flat_map(|report| &report.waiting_for).filter(is_seated) {
             steps.entry(step).or_default().insert(rank, ());
         }
         let ranks = steps.pop_first().map(|(step, ranks)| (step, ranks.into_keys().map(worker)));
         waiting.extend(ranks.map(|(step, ranks)| format!("step {step} waits for {}", list(ranks))));
-        let missing = self.missing_at_barrier();
+        let missing = self.barriers.missing(self.facts, self.checkpoints.facts());
         waiting.extend(
             (!missing.is_empty()).then(|| format!("a barrier waits for {}", list(missing.into_iter().map(worker)))),
         );
-        if waiting.is_empty() && !self.vacancies.is_empty() {
-            waiting.push(format!("the job waits for {}", list(self.vacancies.keys().copied().map(worker))));
+        if waiting.is_empty() && self.workers.vacancies().next().is_some() {
+            waiting.push(format!("the job waits for {}", list(self.workers.vacancies().map(worker))));
         }
 
         let mut silent = BTreeMap::<_, usize>::new();
-        for placement in
-            view.partitions.iter().filter(|placement| self.working_copies(placement) == 0 && !view.is_lost(placement))
+        for placement in view
+            .partitions
+            .iter()
+            .filter(|placement| self.facts.working_copies(placement) == 0 && !view.is_lost(placement))
         {
             *silent.entry(placement.primary()).or_default() += 1;
         }
@@ -208,11 +188,11 @@ impl Cluster {
         waiting
             .extend(view.partitions.iter().any(|placement| view.is_lost(placement)).then(|| view.loss().to_string()));
         waiting.extend(
-            self.full_servers().map(|node| format!("new rows and copies wait for memory on {}", node.describe())),
+            full_servers(self.facts).map(|node| format!("new rows and copies wait for memory on {}", node.describe())),
         );
-        let bans = self.target.bans.keys();
+        let bans = self.placer.banned_links();
         waiting
-            .extend(bans.map(|&(one, other)| format!("{} cannot reach {}", view.describe(one), view.describe(other))));
+            .extend(bans.map(|(one, other)| format!("{} cannot reach {}", view.describe(one), view.describe(other))));
         waiting.extend(view.restore.as_ref().map(|order| format!("the servers are loading {}", order.name)));
         waiting
     }

@@ -1,0 +1,340 @@
+//! Takes each partition, one safe step at a time, from where its copies are to where the planner wants them.
+//!
+//! The steps are: drop a copy that has failed, add a copy, count it once it is filled, change the primary, and drop the
+//! copy that it replaces. Failover, repair and rebalancing are all this one loop.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use paramesh_messages::{DataGeneration, Epoch, Health, Holder, Member, PartitionId, Placement, Role, ShardId, View};
+
+use super::effect::Effect;
+use super::facts::Facts;
+use super::planner::{Planner, Site};
+use super::roster::Node;
+use crate::probe::{Branch, Bug, planted, reached};
+
+/// How many copies one shard may be sending or receiving at a time.
+const MOVES_PER_SHARD: usize = 4;
+/// A broken link is tried again after this many heartbeat timeouts.
+const BAN_TIMEOUTS: u32 = 10;
+/// A link that is tried again is trusted once it has been in use for this many heartbeat timeouts, within which its
+/// shards would have complained.
+const SUSPECT_TIMEOUTS: u32 = 2;
+
+/// A link from one shard to another.
+type ShardPair = (ShardId, ShardId);
+/// The servers that are handing over, each with whether it is going to stop regardless.
+type Draining = BTreeMap<Member, bool>;
+/// The links that shards say they cannot use, each with the epoch in which the shard said so.
+type Complaints = BTreeMap<ShardPair, Epoch>;
+
+#[derive(Default)]
+pub struct Placer {
+    /// The shards and the partitions that the plan was made for.
+    planned_for: (Planner, DataGeneration),
+    /// The shards that each partition belongs on, the primary first.
+    plan: Vec<Vec<ShardId>>,
+    /// Until when a shard is given nothing new to share with one that it has complained of.
+    bans: BTreeMap<ShardPair, Duration>,
+    /// Until when a link that was banned is not trusted. Each is here in both directions.
+    suspect_links: BTreeMap<ShardPair, Duration>,
+    /// What the shards had sent to new copies before the latest moves began.
+    moved_bytes_before: u64,
+}
+
+/// The links from a plan's primary to each of its backups.
+fn links(plan: &[ShardId]) -> impl Iterator<Item = ShardPair> {
+    plan.iter().skip(1).map(|&backup| (plan[0], backup))
+}
+
+fn complaints(facts: Facts<'_>) -> Complaints {
+    let all = facts
+        .reports()
+        .flat_map(|report| report.unreachable.iter().map(|&other| ((report.shard, other), report.epoch)));
+    // If the scheduler has not heard from one of the two either, that shard has failed, and not the link.
+    all.filter(|&((one, other), _)| facts.is_fresh(one) && facts.is_fresh(other)).collect()
+}
+
+/// The servers that are at their memory limit.
+pub fn full_servers(facts: Facts<'_>) -> impl Iterator<Item = &Node> {
+    facts.roster.alive(Role::Server).filter(move |node| {
+        let reports = facts.heartbeats.of(node.id()).into_iter().flat_map(|heartbeat| &heartbeat.reports);
+        node.identity.memory_limit_bytes.is_some_and(|limit| reports.map(|report| report.bytes).sum::<u64>() >= limit)
+    })
+}
+
+impl Placer {
+    fn planner(&self, facts: Facts<'_>, draining: &Draining) -> Planner {
+        let mut servers: Vec<_> =
+            facts.roster.alive(Role::Server).filter(|node| !draining.contains_key(&node.member)).collect();
+        servers.sort_by_key(|node| node.member);
+        let (mut sites, mut hosts) = (Vec::new(), BTreeMap::new());
+        for (server, node) in servers.iter().enumerate() {
+            let host = *hosts.entry(&node.identity.host).or_insert(server);
+            sites.extend(node.shards.iter().filter(|shard| !shard.stuck).map(|shard| Site {
+                shard: shard.id,
+                server,
+                host,
+            }));
+        }
+        let bans = self.bans.keys().flat_map(|&(one, other)| [(one, other), (other, one)]).collect();
+        Planner { sites, bans, replicas: facts.options.replicas as usize }
+    }
+
+    /// Places `count` new partitions, if there is any shard to take them.
+    pub fn place_new(&self, facts: Facts<'_>, draining: &Draining, count: usize) -> Option<Vec<Placement>> {
+        let epoch = facts.next_epoch();
+        let placement = |shards: Vec<ShardId>| {
+            let copies: Vec<_> = shards.into_iter().map(|shard| Holder { shard, replica_id: epoch.into() }).collect();
+            (!copies.is_empty()).then_some(Placement { term: epoch.into(), copies, joining: None })
+        };
+        self.planner(facts, draining).plan(&vec![Vec::new(); count]).into_iter().map(placement).collect()
+    }
+
+    /// How many partitions are not where the plan wants them.
+    pub fn moving(&self, view: &View) -> usize {
+        let is_moving = |(placement, plan): &(&Placement, &Vec<ShardId>)| {
+            let is_as_planned = placement.holders().map(|holder| holder.shard).eq(plan.iter().copied());
+            placement.joining.is_some() || !plan.is_empty() && !view.is_lost(placement) && !is_as_planned
+        };
+        view.partitions.iter().zip(&self.plan).filter(is_moving).count()
+    }
+
+    /// Whether the plan is for the shards that there are now, and every partition has reached it.
+    pub fn is_placed(&self, facts: Facts<'_>, draining: &Draining) -> bool {
+        self.moving(facts.view) == 0 && self.planned_for == (self.planner(facts, draining), facts.view.data_generation)
+    }
+
+    /// What the shards have sent to new copies since the latest moves began.
+    pub fn moved_bytes(&self, facts: Facts<'_>) -> u64 {
+        facts.heartbeats.moved_bytes() - self.moved_bytes_before
+    }
+
+    pub fn banned_links(&self) -> impl Iterator<Item = ShardPair> {
+        self.bans.keys().copied()
+    }
+
+    /// `may_create` says whether the first partitions may be created empty, rather than wait for a checkpoint.
+    pub fn poll(&mut self, facts: Facts<'_>, draining: &Draining, may_create: bool) -> Vec<Effect> {
+        if facts.view.partitions.is_empty() {
+            let count = facts.options.partitions as usize;
+            let partitions = (may_create && facts.has_first_servers()).then(|| self.place_new(facts, draining, count));
+            return partitions.flatten().map(Effect::CreatePartitions).into_iter().collect();
+        }
+        let mut partitions = facts.view.partitions.clone();
+        let has_dropped_copies = self.follow_reports(facts, &mut partitions);
+        let planned_for = (self.planner(facts, draining), facts.view.data_generation);
+        if has_dropped_copies || planned_for != self.planned_for {
+            let shards = |placement: &Placement| placement.holders().map(|holder| holder.shard).collect();
+            self.plan = planned_for.0.plan(&Vec::from_iter(partitions.iter().map(shards)));
+            self.planned_for = planned_for;
+            if facts.view.partitions.iter().all(|placement| placement.joining.is_none()) {
+                self.moved_bytes_before = facts.heartbeats.moved_bytes();
+            }
+        }
+        self.update_suspect_links(facts, &partitions);
+
+        let can_wait = facts.roster.alive(Role::Server).filter(|node| draining.get(&node.member) == Some(&false));
+        let can_wait = can_wait.flat_map(|node| &node.shards).map(|shard| shard.id).collect();
+        for (placement, plan) in partitions.iter_mut().zip(&self.plan) {
+            self.hand_over(facts, placement, plan, &can_wait);
+        }
+        self.add_copies(facts, &mut partitions);
+        if partitions == facts.view.partitions { Vec::new() } else { vec![Effect::SetPlacement(partitions)] }
+    }
+
+    /// Drops the copies that have failed, and counts those that are filled. Returns whether any was dropped.
+    fn follow_reports(&mut self, facts: Facts<'_>, partitions: &mut [Placement]) -> bool {
+        let complaints = complaints(facts);
+        self.update_bans(facts, &complaints);
+        let filled: BTreeSet<_> = facts.reports().flat_map(|report| &report.filled).collect();
+        let mut has_dropped = false;
+        for (id, placement) in PartitionId::all(partitions.len()).zip(partitions) {
+            let holders = placement.holders().count();
+            self.drop_failed(facts, placement, &complaints);
+            has_dropped |= placement.holders().count() < holders;
+            placement.copies.extend(placement.joining.take_if(|holder| filled.contains(&(id, *holder))));
+        }
+        has_dropped
+    }
+
+    fn update_bans(&mut self, facts: Facts<'_>, complaints: &Complaints) {
+        let (view, until) = (facts.view, facts.now + BAN_TIMEOUTS * facts.options.heartbeat_timeout);
+        for &(one, other) in complaints.keys() {
+            if self.bans.insert((one, other), until).is_none() {
+                reached(Branch::LinkBanned);
+                tracing::warn!(
+                    "{} cannot reach {}; keeping their copies apart",
+                    view.describe(one),
+                    view.describe(other)
+                );
+            }
+        }
+        self.bans.retain(|_, until| facts.now < *until);
+    }
+
+    /// A link stays suspect while it is banned, or is planned for a partition that does not use it yet.
+    fn update_suspect_links(&mut self, facts: Facts<'_>, partitions: &[Placement]) {
+        let until = facts.now + SUSPECT_TIMEOUTS * facts.options.heartbeat_timeout;
+        self.suspect_links.extend(self.planned_for.0.bans.iter().map(|&link| (link, until)));
+        for (placement, plan) in partitions.iter().zip(&self.plan) {
+            if !placement.copies.iter().map(|copy| &copy.shard).take(plan.len()).eq(plan) {
+                links(plan).for_each(|link| _ = self.suspect_links.entry(link).and_modify(|end| *end = until));
+            }
+        }
+        self.suspect_links.retain(|_, until| facts.now < *until);
+    }
+
+    /// Removes the copies that have failed. The last copy that might come back is never removed (KEPT).
+    fn drop_failed(&self, facts: Facts<'_>, placement: &mut Placement, complaints: &Complaints) {
+        let (view, primary) = (facts.view, placement.primary());
+        let health = |holder: &Holder| view.health(holder.shard);
+        if placement.holders().all(|holder| health(&holder) == Health::Up) && self.bans.is_empty() {
+            return;
+        }
+        if let Some(holder) =
+            placement.joining.take_if(|_| planted(Bug::PromoteUnfinishedCopy) && view.health(primary) != Health::Up)
+        {
+            placement.copies.insert(0, holder);
+        }
+        if placement.copies.iter().any(|copy| facts.is_fresh(copy.shard)) {
+            placement.copies.retain(|copy| health(copy) == Health::Up);
+        } else if !view.is_lost(placement) {
+            placement.copies.retain(|copy| health(copy) != Health::Gone);
+        }
+        if placement.primary() != primary {
+            reached(Branch::Failover);
+            placement.term = facts.next_epoch().into();
+        } else {
+            // A backup is dropped only for a complaint that its primary has made as primary. A primary that is
+            // complained of may be the one that is stuck, and one that has said nothing since its promotion may be dead.
+            let term = placement.term.epoch();
+            placement.copies.retain(|copy| complaints.get(&(primary, copy.shard)).is_none_or(|&epoch| epoch < term));
+        }
+        let is_cut_off = |holder: &Holder| self.bans.contains_key(&(primary, holder.shard));
+        let has_no_source = placement.primary() != primary || view.health(primary) != Health::Up;
+        if placement
+            .joining
+            .take_if(|holder| has_no_source || health(holder) != Health::Up || is_cut_off(holder))
+            .is_some()
+        {
+            reached(Branch::UnfinishedCopyDropped);
+        }
+    }
+
+    /// Once every planned copy is complete, drops the other copies and changes the primary.
+    ///
+    /// The shards in `can_wait` are leaving but need not stop. They keep their copies while the plan has too few, or
+    /// relies on a suspect link.
+    fn hand_over(&self, facts: Facts<'_>, placement: &mut Placement, plan: &[ShardId], can_wait: &BTreeSet<ShardId>) {
+        placement.joining.take_if(|holder| !plan.contains(&holder.shard));
+        if plan.is_empty() {
+            return;
+        }
+        let is_sound = plan.len() >= facts.options.replicas as usize
+            && links(plan).all(|link| !self.suspect_links.contains_key(&link));
+        let held = placement.copies.iter().map(|copy| copy.shard);
+        let wanted = plan.iter().copied().chain(held.clone().filter(|shard| !is_sound && can_wait.contains(shard)));
+        if held.eq(wanted.clone()) {
+            return;
+        }
+        let complete =
+            |shard: ShardId| placement.copies.iter().copied().find(|copy| copy.shard == shard && facts.is_fresh(shard));
+        let Some(copies) = wanted.map(complete).collect::<Option<Vec<_>>>() else { return };
+        if plan[0] != placement.primary() {
+            // A new primary would make a running checkpoint start again.
+            if facts.view.config.save.is_some() {
+                return;
+            }
+            reached(Branch::Handover);
+            placement.term = facts.next_epoch().into();
+        }
+        placement.copies = copies;
+    }
+
+    /// Begins the next planned copy of each partition that has none on its way. Those that lack a copy go first.
+    fn add_copies(&self, facts: Facts<'_>, partitions: &mut [Placement]) {
+        let mut moves = BTreeMap::<ShardId, usize>::new();
+        for placement in partitions.iter() {
+            let ends = placement.joining.into_iter().flat_map(|joining| [placement.primary(), joining.shard]);
+            ends.for_each(|shard| *moves.entry(shard).or_default() += 1);
+        }
+        // More rows could get a full server killed, and its copies lost too.
+        let full: BTreeSet<_> = full_servers(facts).flat_map(|node| &node.shards).map(|shard| shard.id).collect();
+        for is_repair in [true, false] {
+            for (placement, plan) in partitions.iter_mut().zip(&self.plan) {
+                if placement.joining.is_some() || is_repair != (placement.copies.len() < plan.len()) {
+                    continue;
+                }
+                let primary = placement.primary();
+                let is_free = |shard: ShardId| moves.get(&shard).is_none_or(|&count| count < MOVES_PER_SHARD);
+                let can_begin = |&&shard: &&ShardId| {
+                    placement.holder(shard).is_none()
+                        && is_free(shard)
+                        && !full.contains(&shard)
+                        && !self.planned_for.0.bans.contains(&(primary, shard))
+                };
+                if let Some(&shard) = plan.iter().find(can_begin)
+                    && is_free(primary)
+                    && facts.view.health(primary) == Health::Up
+                {
+                    [primary, shard].into_iter().for_each(|shard| *moves.entry(shard).or_default() += 1);
+                    placement.joining = Some(Holder { shard, replica_id: facts.next_epoch().into() });
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{Fixture, shard};
+    use super::*;
+
+    /// Polls once, puts the result in the view, and returns partition 0: its copies' servers, and the joining one's.
+    fn step(placer: &mut Placer, cluster: &mut Fixture, draining: &Draining) -> (Vec<u64>, Option<u64>) {
+        if let Some(Effect::SetPlacement(partitions)) = placer.poll(cluster.facts(), draining, true).pop() {
+            (cluster.view.epoch, cluster.view.partitions) = (cluster.view.epoch.next(), partitions);
+        }
+        let placement = &cluster.view.partitions[0];
+        (placement.copies.iter().map(|copy| copy.shard.0).collect(), placement.joining.map(|copy| copy.shard.0))
+    }
+
+    fn report_filled(cluster: &mut Fixture, primary: u32) {
+        let filled = cluster.view.placements().filter_map(|(id, placement)| Some((id, placement.joining?))).collect();
+        cluster.report(primary, |report| report.filled = filled);
+    }
+
+    #[test]
+    fn a_backup_takes_over_from_a_dead_primary_and_the_copy_counts_only_once_it_is_filled() {
+        let (mut cluster, mut placer, none) = (Fixture::one_partition(3, &[0, 1]), Placer::default(), Draining::new());
+        let term = cluster.view.partitions[0].term;
+        cluster.kill(0);
+        assert_eq!(step(&mut placer, &mut cluster, &none), (vec![1], Some(2)));
+        assert!(cluster.view.partitions[0].term > term);
+        assert_eq!(step(&mut placer, &mut cluster, &none), (vec![1], Some(2)));
+        report_filled(&mut cluster, 1);
+        assert_eq!(step(&mut placer, &mut cluster, &none), (vec![1, 2], None));
+        assert!(placer.is_placed(cluster.facts(), &none));
+    }
+
+    #[test]
+    fn a_leaving_server_keeps_its_copy_until_the_new_one_is_filled() {
+        let (mut cluster, mut placer) = (Fixture::one_partition(2, &[0]), Placer::default());
+        let draining = [(cluster.node("server-0").member, true)].into();
+        assert!(!placer.is_placed(cluster.facts(), &draining));
+        assert_eq!(step(&mut placer, &mut cluster, &draining), (vec![0], Some(1)));
+        report_filled(&mut cluster, 0);
+        assert_eq!(step(&mut placer, &mut cluster, &draining), (vec![1], None));
+    }
+
+    #[test]
+    fn only_the_primarys_complaint_drops_a_backup() {
+        for (complainer, other, expected) in [(1, 0, vec![0, 1]), (0, 1, vec![0])] {
+            let mut cluster = Fixture::one_partition(2, &[0, 1]);
+            cluster.report(complainer, |report| report.unreachable = vec![shard(other)]);
+            assert_eq!(step(&mut Placer::default(), &mut cluster, &Draining::new()).0, expected);
+        }
+    }
+}

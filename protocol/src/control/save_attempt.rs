@@ -1,0 +1,131 @@
+//! One order to the shards to write a checkpoint, and what their reports make of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use paramesh_formats::checkpoint::{Manifest, StoredLeaseSet, StoredTable};
+use paramesh_messages::{Error, Health, SaveId, SaveOrder};
+
+use super::facts::Facts;
+use super::operation::{Attempt, WrittenCheckpoint};
+
+pub struct SaveAttempt {
+    order: SaveOrder,
+    started_at: Duration,
+    /// It has no step and no files yet.
+    manifest: Manifest,
+}
+
+impl SaveAttempt {
+    /// `leases` has the pieces that are done by now, which were therefore acknowledged before the cut.
+    pub fn new(
+        facts: Facts<'_>,
+        url: String,
+        name: String,
+        base: Option<SaveId>,
+        at_once: bool,
+        leases: Vec<StoredLeaseSet>,
+    ) -> SaveAttempt {
+        let config = &facts.view.config;
+        let is_stepping = config.has_sync_tables() && config.seats.iter().any(|seat| seat.member.is_some());
+        let tables =
+            config.tables.iter().map(|def| StoredTable { id: def.id, salt: def.salt, declared: def.declared.clone() });
+        let manifest = Manifest {
+            step: 0,
+            partitions: facts.view.partitions.len() as u32,
+            bases: Vec::new(),
+            tables: tables.collect(),
+            files: Vec::new(),
+            states: BTreeMap::new(),
+            leases,
+        };
+        let order = SaveOrder { id: facts.next_epoch().into(), url, name, base, at_tick: is_stepping && !at_once };
+        SaveAttempt { order, started_at: facts.now, manifest }
+    }
+
+    pub fn order(&self) -> &SaveOrder {
+        &self.order
+    }
+
+    /// `None` while the shards are writing.
+    pub fn outcome(&self, facts: Facts<'_>) -> Option<Attempt<WrittenCheckpoint>> {
+        const TRY_AGAIN: Option<Attempt<WrittenCheckpoint>> = Some(Ok(None));
+        let (view, id) = (facts.view, self.order.id);
+        if view.partitions.iter().any(|placement| view.is_lost(placement)) {
+            return Some(Err(view.loss()));
+        }
+        let same_tables =
+            self.manifest.tables.iter().map(|table| table.id).eq(view.config.tables.iter().map(|def| def.id));
+        if !same_tables || view.partitions.iter().any(|placement| placement.term.epoch() > id.epoch()) {
+            return TRY_AGAIN;
+        }
+        let writers: BTreeSet<_> = view.partitions.iter().map(|placement| placement.primary()).collect();
+        let saved = match facts
+            .gather(&writers, |report| report.saved.as_ref().filter(|(order, _)| *order == id).map(|(_, file)| file))
+        {
+            Err(error) => return Some(Err(error)),
+            Ok(Some(saved)) => saved,
+            Ok(None) => {
+                let (waited, timeout) = (facts.now.saturating_sub(self.started_at), facts.options.heartbeat_timeout);
+                if let Some(&shard) = writers.iter().find(|&&shard| view.health(shard) != Health::Up)
+                    && waited > 3 * timeout
+                {
+                    let error =
+                        format!("{} has gone silent, and has partitions with no other copy", view.describe(shard));
+                    return Some(Err(Error::Timeout(error)));
+                }
+                // No step may be about to end, or a worker may have died between telling one partition and the next.
+                let begun = facts.reports().filter(|report| report.saving == Some(id)).count();
+                return TRY_AGAIN.filter(|_| self.order.at_tick && begun < writers.len() && waited > timeout / 3);
+            }
+        };
+        let (low, high) =
+            saved.iter().fold((u64::MAX, 0), |(low, high), file| (low.min(file.steps.0), high.max(file.steps.1)));
+        // Synchronous tables must all be cut at one step, and have the pushes of every piece of data that counts as done.
+        if (low != high || self.manifest.leases.iter().any(|set| set.clock > low)) && view.config.has_sync_tables() {
+            return TRY_AGAIN;
+        }
+        let files = saved.iter().map(|saved| saved.file.clone()).collect();
+        let manifest = Manifest { step: low, files, ..self.manifest.clone() };
+        Some(Ok(Some(WrittenCheckpoint { order: id, manifest, is_delta: saved.iter().any(|saved| saved.delta) })))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use paramesh_messages::{Consistency, FileEntry, SavedFile, Step};
+
+    use super::super::testing::Fixture;
+    use super::*;
+
+    fn begun() -> (Fixture, SaveAttempt) {
+        let mut cluster = Fixture::formed(2, 1);
+        cluster.add_table(Consistency::Sync);
+        let attempt = SaveAttempt::new(cluster.facts(), "url".into(), "name".into(), None, false, Vec::new());
+        (cluster, attempt)
+    }
+
+    fn report_cut(cluster: &mut Fixture, attempt: &SaveAttempt, server: u32, step: Step) {
+        let file = FileEntry { name: String::new(), bytes: 1, index_offset: 0, index_crc32: 0 };
+        let saved = SavedFile { file, steps: (step, step), delta: false };
+        cluster.report(server, |report| report.saved = Some((attempt.order.id, Ok(saved))));
+    }
+
+    #[test]
+    fn it_is_written_once_all_primaries_have_cut_at_one_step() {
+        let (mut cluster, attempt) = begun();
+        report_cut(&mut cluster, &attempt, 0, 7);
+        assert!(attempt.outcome(cluster.facts()).is_none());
+        report_cut(&mut cluster, &attempt, 1, 8);
+        assert!(matches!(attempt.outcome(cluster.facts()), Some(Ok(None))));
+        report_cut(&mut cluster, &attempt, 1, 7);
+        assert!(matches!(attempt.outcome(cluster.facts()), Some(Ok(Some(written))) if written.manifest.step == 7));
+    }
+
+    #[test]
+    fn a_new_primary_makes_it_start_again() {
+        let (mut cluster, attempt) = begun();
+        cluster.view.partitions[0].term = attempt.order.id.epoch().next().into();
+        assert!(matches!(attempt.outcome(cluster.facts()), Some(Ok(None))));
+    }
+}

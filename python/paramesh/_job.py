@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar
+from typing import Any, Literal, NoReturn, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,9 +21,6 @@ from paramesh._errors import Error
 from paramesh._lifetime import Ending
 from paramesh._settings import Consistency, Dtype, Init, Optimizer, Reduce, encode
 from paramesh._tables import Missing, Pending, PullPart, PushPart, Table, Tensor
-
-if TYPE_CHECKING:
-    from paramesh._cluster import LocalCluster
 
 K = TypeVar("K", bound=Table | Tensor | str)
 
@@ -43,12 +40,33 @@ class Follower(Protocol):
         """Pulls the copies again."""
 
 
+class ClusterHandle(Protocol):
+    """The members of `LocalCluster`, which this module cannot import because a `LocalCluster` creates jobs."""
+
+    @property
+    def address(self) -> str:
+        """The scheduler's `host:port`."""
+
+    @property
+    def admin(self) -> Any:
+        """The cluster's `paramesh.Admin`."""
+
+    def connect(self, rank: int) -> Job:
+        """Joins the cluster as the worker of `rank`."""
+
+    def kill_server(self, node_id: str) -> None:
+        """Stops a server as if its process had been killed."""
+
+    def close(self) -> None:
+        """Ends the job, and returns when the cluster's ports are closed."""
+
+
 def open_jobs() -> list[Job]:
     """The jobs of this process that have not left."""
     return [job for job in _jobs if job._ending.is_open]
 
 
-def _leave(native: _native.Job, own_cluster: LocalCluster | None, failed: bool) -> None:
+def _leave(native: _native.Job, own_cluster: ClusterHandle | None, failed: bool) -> None:
     try:
         if own_cluster is not None:
             own_cluster.close()
@@ -76,7 +94,9 @@ class Job:
     if an exception ends it. A `timeout` is in seconds, and replaces the cluster's step timeout for that call.
     """
 
-    def __init__(self, native: _native.Job, cluster: LocalCluster | None = None, *, owns_cluster: bool = False) -> None:
+    def __init__(
+        self, native: _native.Job, cluster: ClusterHandle | None = None, *, owns_cluster: bool = False
+    ) -> None:
         self._native, self._cluster = native, cluster
         # Not the handles themselves, which refer to the job and would keep it from being collected.
         self._known: dict[str, tuple[type[Table] | type[Tensor], _native.Store]] = {}
@@ -115,7 +135,7 @@ class Job:
         return self._native.clock()
 
     @property
-    def cluster(self) -> LocalCluster | None:
+    def cluster(self) -> ClusterHandle | None:
         """The cluster in this process that the job is on, or `None` if it came from `connect`."""
         return self._cluster
 

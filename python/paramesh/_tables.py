@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
+from typing import Generic, Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,9 +12,6 @@ from paramesh import _native
 from paramesh._arrays import NO_KEYS, Floats, Keys, Shape, as_floats, as_keys
 from paramesh._settings import Consistency, Dtype, Optimizer, decode
 
-if TYPE_CHECKING:
-    from paramesh._job import Job
-
 T = TypeVar("T")
 S = TypeVar("S", bound="_Stored")
 Missing: TypeAlias = Literal["init", "zeros"]
@@ -22,10 +19,19 @@ PullPart: TypeAlias = tuple[_native.Store, Keys, bool]
 PushPart: TypeAlias = tuple[_native.Store, Keys, Floats, float | None]
 
 
+class JobHandle(Protocol):
+    """What the handles of this module need from `Job`.
+
+    A handle keeps the `Job` itself and not only its native object, because a worker leaves when its `Job` is collected.
+    """
+
+    _native: _native.Job
+
+
 class Pending(Generic[T]):
     """A pull or a push that is under way. An error goes unnoticed unless someone waits for it."""
 
-    def __init__(self, job: Job, native: _native.Pending, convert: Callable[[list[Floats]], T]) -> None:
+    def __init__(self, job: JobHandle, native: _native.Pending, convert: Callable[[list[Floats]], T]) -> None:
         self._job, self._native, self._convert = job, native, convert
 
     def wait(self, *, timeout: float | None = None) -> T:
@@ -41,7 +47,7 @@ class _Stored:
     each call, and in a synchronous table or tensor take effect when the step ends.
     """
 
-    def __init__(self, job: Job, native: _native.Store) -> None:
+    def __init__(self, job: JobHandle, native: _native.Store) -> None:
         self._job, self._native = job, native
         self._name, shape, settings = native.describe()
         self._shape = tuple(shape)

@@ -17,7 +17,7 @@ from paramesh._job import Job, open_jobs
 from paramesh._settings import Consistency, Reduce
 from paramesh._tables import PushPart, Tensor
 from paramesh.torch._modules import TableModule
-from paramesh.torch._rows import Rows
+from paramesh.torch._rows import NameRegistry, Rows
 from paramesh.torch._steps import Settle, Steps
 
 Modules: TypeAlias = nn.Module | Iterable[nn.Module]
@@ -111,8 +111,8 @@ class Owner(torch.optim.Optimizer):
         dense: _settings.Optimizer = settings
         return dense
 
-    def _overlaps(self, other: Owner) -> bool:
-        return bool(self._tables.keys() & other._tables.keys() or self._names.keys() & other._names.keys())
+    def _owned_tensors(self) -> set[torch.Tensor]:
+        return self._tables.keys() | self._names.keys()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Takes over more modules, which `param_group["params"]` names, with settings of their own."""
@@ -133,7 +133,7 @@ class Owner(torch.optim.Optimizer):
             rows.own(settings)
             self._tables[rows.anchor] = rows
         for parameter, name in parameters.items():
-            self._names[parameter] = self._steps.name(name, parameter)
+            self._names[parameter] = NameRegistry.of(self._job).name_parameter(name, parameter)
             if parameter.requires_grad:
                 self._declare(parameter, settings)
         for module in {inner for root in modules for inner in root.modules()}:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from paramesh._errors import Refused
 from paramesh._job import Job
 from paramesh._settings import Consistency, Dtype, Init, Optimizer, Reduce, encode
 from paramesh._tables import PullPart, Table
-from paramesh.torch._steps import Steps
+from paramesh.torch._steps import Steps, as_job
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Rows:
     @staticmethod
     def of(job: Job, name: str, declaration: Declaration) -> Rows:
         """The one of that name, which is made if there is none."""
-        known = Steps.of(job).rows
+        known = NameRegistry.of(job).tables
         rows = known.get(name)
         if rows is None or (rows._table is not None and name not in job._known):
             rows = known[name] = Rows(job, name, declaration)
@@ -104,6 +105,38 @@ class Rows:
         self.anchor.grad = None
         self.anchor.data = gradient.new_zeros(()).expand(gradient.shape)
         self.ids, self.anchor.grad = ids, gradient
+
+
+class NameRegistry:
+    """The names that one job's modules and optimizers use. Tables and dense tensors share one namespace."""
+
+    def __init__(self) -> None:
+        # A table's state refers to the job, so a strong reference here would keep the job from being collected.
+        self.tables: weakref.WeakValueDictionary[str, Rows] = weakref.WeakValueDictionary()
+        self._parameters: dict[str, weakref.ref[torch.Tensor]] = {}
+
+    @staticmethod
+    def of(job: Job) -> NameRegistry:
+        """Returns the registry of `job`, and creates it on first use."""
+        return _registries.setdefault(as_job(job), NameRegistry())
+
+    def name_parameter(self, wanted: str, parameter: torch.Tensor) -> str:
+        """Returns the name of a dense parameter's tensor on the servers: `wanted`, with a suffix if that is taken.
+
+        Workers that create their optimizers in the same order get the same names.
+        """
+        for name, known in self._parameters.items():
+            if known() is parameter:
+                return name
+        name, count = wanted, 1
+        while name in self._parameters or name in self.tables:
+            count += 1
+            name = f"{wanted}#{count}"
+        self._parameters[name] = weakref.ref(parameter)
+        return name
+
+
+_registries: weakref.WeakKeyDictionary[Job, NameRegistry] = weakref.WeakKeyDictionary()
 
 
 def as_ids(ids: torch.Tensor) -> torch.Tensor:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from paramesh._job import Job
+from paramesh._tables import Tensor
 
-if TYPE_CHECKING:
-    from paramesh.torch._owner import Owner
-    from paramesh.torch._rows import Rows
+
+class StepParticipant(Protocol):
+    """What the end of a step needs from an optimizer."""
+
+    _dense: dict[torch.Tensor, Tensor]
+
+    def _owned_tensors(self) -> set[torch.Tensor]:
+        """Returns a tensor for each table and each dense parameter that the optimizer owns."""
 
 
 class Steps:
@@ -24,46 +30,31 @@ class Steps:
     def __init__(self, job: Job) -> None:
         # The job holds this, so everything that leads back to the job is held weakly.
         self._job = job._native
-        self._owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+        self._owners: weakref.WeakSet[StepParticipant] = weakref.WeakSet()
         self._stepped: set[int] = set()
         self._clock = job.clock
-        self._names: dict[str, weakref.ref[torch.Tensor]] = {}
-        self.rows: weakref.WeakValueDictionary[str, Rows] = weakref.WeakValueDictionary()
 
     @staticmethod
     def of(job: Job) -> Steps:
         """The one that belongs to `job`."""
-        if not isinstance(job, Job):
-            raise TypeError(f"job must come from paramesh.connect or paramesh.local, but is {job!r}")
+        job = as_job(job)
         if not isinstance(job._follower, Steps):
             job._follower = Steps(job)
         return job._follower
 
-    def name(self, wanted: str, parameter: torch.Tensor) -> str:
-        """The name of a dense parameter's tensor. Workers that make their optimizers in one order get the same."""
-        for name, known in self._names.items():
-            if known() is parameter:
-                return name
-        name, count = wanted, 1
-        while name in self._names or name in self.rows:
-            count += 1
-            name = f"{wanted}#{count}"
-        self._names[name] = weakref.ref(parameter)
-        return name
-
-    def add(self, owner: Owner) -> None:
+    def add(self, owner: StepParticipant) -> None:
         """Iterations wait for `owner` from now on, and no longer for an optimizer that it replaces."""
         for other in list(self._owners):
-            if other is not owner and other._overlaps(owner):
+            if other is not owner and other._owned_tensors() & owner._owned_tensors():
                 self._owners.discard(other)
         self._owners.add(owner)
 
-    def begin(self, owner: Owner) -> None:
+    def begin(self, owner: StepParticipant) -> None:
         """`owner` is about to push."""
         if id(owner) in self._stepped or self._clock != self._job.clock():
             self.settle()
 
-    def end(self, owner: Owner) -> None:
+    def end(self, owner: StepParticipant) -> None:
         """`owner` has pushed, or has been told to skip this iteration."""
         self._stepped.add(id(owner))
         if all(id(other) in self._stepped for other in self._owners):
@@ -88,6 +79,13 @@ class Steps:
                 # Through `data`, so that a graph that is still alive, and whose weights did not move, stays valid.
                 parameter.data.copy_(torch.from_numpy(values).view(parameter.shape))
         self._clock = clock
+
+
+def as_job(job: object) -> Job:
+    """Checks that a user's `job` argument is a `Job`."""
+    if not isinstance(job, Job):
+        raise TypeError(f"job must come from paramesh.connect or paramesh.local, but is {job!r}")
+    return job
 
 
 class Settle:

@@ -7,7 +7,7 @@
 ...     items.pull([7, 8]).tolist()
 [[-0.5, 1.0], [0.0, 0.0]]
 
-The PyTorch modules and optimizers are in `paramesh.torch`, which alone imports torch.
+The PyTorch modules and optimizers are in `paramesh.torch`, the only part of the package that imports torch.
 """
 
 from paramesh import _native

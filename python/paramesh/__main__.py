@@ -1,4 +1,4 @@
-"""The `paramesh` command."""
+"""The entry point of the `paramesh` command, which is implemented in Rust."""
 
 import signal
 import sys
@@ -8,7 +8,7 @@ from paramesh import _native
 
 def main() -> int:
     """Runs the command line, and returns its exit code."""
-    # Python's own handler only sets a flag, which nothing would look at until the command had ended.
+    # Python's handler for Ctrl-C only sets a flag, which the interpreter would not check until the Rust code returned.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     return _native.run_command(["paramesh", *sys.argv[1:]], [sys.executable, "-m", "paramesh"])
 

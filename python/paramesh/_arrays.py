@@ -1,4 +1,4 @@
-"""Turning what users pass into the flat arrays that the native module takes, with no copy where none is needed."""
+"""Checks users' arguments, and converts them to the flat arrays of the native module without needless copies."""
 
 import operator
 import sys
@@ -23,7 +23,7 @@ def as_array(values: ArrayLike) -> NDArray[Any]:
     return np.asarray(values)
 
 
-def _key(number: Any) -> int:
+def _as_key(number: Any) -> int:
     key = operator.index(number)
     if not -(2**63) <= key < 2**64:
         raise ValueError(f"an id must fit in 64 bits, but one is {key}")
@@ -34,9 +34,9 @@ def as_keys(ids: ArrayLike) -> tuple[Keys, Shape]:
     """Returns the ids as flat keys, and their shape. A negative id is the key with the same 64 bits."""
     array = as_array(ids)
     if array.dtype.kind in "fO" and not hasattr(ids, "dtype"):
-        # numpy finds no integer dtype for an empty list, nor for one that has both -1 and 2**63.
+        # numpy finds no integer dtype for an empty list, nor for a list that has both -1 and 2**63.
         try:
-            return np.array([_key(number) for number in np.array(ids, object).flat], np.uint64), array.shape
+            return np.array([_as_key(number) for number in np.array(ids, object).flat], np.uint64), array.shape
         except TypeError as error:
             raise TypeError(f"ids must be integers: {error}") from None
     if array.dtype.kind not in "iu":
@@ -46,7 +46,7 @@ def as_keys(ids: ArrayLike) -> tuple[Keys, Shape]:
 
 
 def as_floats(values: ArrayLike, shape: Shape, what: str) -> Floats:
-    """Returns `values`, which must have `shape`, as flat float32. `what` names them in errors."""
+    """Returns `values`, which must have `shape`, as flat float32. `what` names the argument in errors."""
     array = as_array(values)
     if array.dtype.kind not in "fiu":
         raise TypeError(f"{what} must be real numbers, but their dtype is {array.dtype}")
@@ -56,7 +56,7 @@ def as_floats(values: ArrayLike, shape: Shape, what: str) -> Floats:
 
 
 def as_count(number: int, what: str, bits: int = 32) -> int:
-    """Checks that `number` is an integer that fits in `bits` unsigned bits."""
+    """Returns `number` as an `int`, after checking that it is an integer that fits in `bits` unsigned bits."""
     try:
         count = operator.index(number)
     except TypeError:
@@ -67,7 +67,7 @@ def as_count(number: int, what: str, bits: int = 32) -> int:
 
 
 def as_names(names: Any, what: str) -> list[str] | None:
-    """Makes a list of some names, where one name alone would pass for a list of letters."""
+    """Returns `names` as a list. A single string is refused, because it would be read as a list of letters."""
     if isinstance(names, str):
         raise TypeError(f"{what} must be a list of names, such as [{names!r}]")
     return None if names is None else list(names)

@@ -1,4 +1,4 @@
-"""What is known of a checkpoint, and reading one with no cluster."""
+"""The description of a checkpoint, and the functions that read a checkpoint without a cluster."""
 
 import json
 import os
@@ -20,11 +20,11 @@ class Checkpoint:
     """A checkpoint that was saved or loaded.
 
     Attributes:
-        url: Of this very checkpoint. It can be given wherever the directory of checkpoints can.
+        url: The location of this checkpoint. Calls that load from a directory of checkpoints also accept it.
         step: How many steps its synchronous tables had applied.
-        bytes: The size of its own files, without those that it is a delta on.
-        state: After a load, what the worker of this rank gave to `save`, or `None`.
-        states: After a load, the same for every rank that gave one. A timed checkpoint has none.
+        bytes: The size of its own files. For a delta checkpoint, this leaves out the checkpoints that it builds on.
+        state: After a load, the `state` that the worker of this rank passed to `save`, or `None`.
+        states: After a load, the `state` of every rank that passed one. A periodic checkpoint has none.
     """
 
     url: str
@@ -34,8 +34,8 @@ class Checkpoint:
     states: dict[int, Any]
 
 
-def _parse(state: str) -> Any:
-    """Python stores JSON, but a Rust worker may store any text."""
+def _parse_state(state: str) -> Any:
+    """Parses a worker's saved state. Python workers store JSON, but a Rust worker may store any text."""
     try:
         return json.loads(state)
     except ValueError:
@@ -43,17 +43,17 @@ def _parse(state: str) -> Any:
 
 
 def checkpoint(fields: dict[str, Any]) -> Checkpoint:
-    """Makes a `Checkpoint` of the native module's fields."""
-    states = {rank: _parse(state) for rank, state in fields["states"].items()}
-    state = _parse(fields["state"] or "null")
+    """Builds a `Checkpoint` from the fields that the native module returns."""
+    states = {rank: _parse_state(state) for rank, state in fields["states"].items()}
+    state = _parse_state(fields["state"] or "null")
     return Checkpoint(url=fields["url"], step=fields["step"], bytes=fields["bytes"], state=state, states=states)
 
 
 def load(url: Url, *, tables: Iterable[str] | None = None) -> dict[str, tuple[NDArray[np.int64] | None, Floats]]:
-    """Reads the weights of a checkpoint, or of the newest in a directory, with no cluster.
+    """Reads the weights of a checkpoint, or of the newest checkpoint in a directory, without a cluster.
 
-    Returns `{name: (keys, values)}`, for every table and tensor or only for `tables`. A table's keys are sorted, with a
-    row of values each. A tensor's keys are `None`.
+    Returns `{name: (keys, values)}` for every table and tensor, or only for those in `tables`. A table's keys are
+    sorted, and `values` has a row for each key. A tensor's keys are `None`.
     """
     return {
         name: (None if keys is None else keys.view(np.int64), values.reshape(shape))

@@ -1,26 +1,26 @@
-"""The errors. The class says what became of the call, and the text says where to look."""
+"""The package's exceptions. The class says what happened to the call, and the message says where to look."""
 
 
 class Error(Exception):
-    """A call failed. As itself, it means that the job has ended, or that a port, a file or storage failed."""
+    """The base class. It is raised directly when the job has ended, or when a port, a file or storage failed."""
 
     __module__ = "paramesh"
 
 
 class Refused(Error):
-    """The call was turned down, and changed nothing."""
+    """The call was rejected, and changed nothing."""
 
     __module__ = "paramesh"
 
 
 class PartialPush(Error):
-    """Some partitions applied the write, once, and the others refused it."""
+    """Some partitions applied the write exactly once, and the others refused it."""
 
     __module__ = "paramesh"
 
 
 class OutcomeUnknown(Error):
-    """Each partition applied the write once or not at all, and there is no telling which."""
+    """Each partition applied the write either once or not at all, and the worker cannot tell which."""
 
     __module__ = "paramesh"
 

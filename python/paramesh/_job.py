@@ -1,4 +1,4 @@
-"""A worker's handle on the job."""
+"""`Job`, a worker's handle on the training job, and `connect`, which joins a cluster."""
 
 from __future__ import annotations
 
@@ -24,20 +24,21 @@ from paramesh._tables import Missing, Pending, PullPart, PushPart, Table, Tensor
 
 K = TypeVar("K", bound=Table | Tensor | str)
 
-# A failing program does not wait longer than this to tell the scheduler, which will miss its heartbeats anyway.
+# How long a failing worker tries to tell the scheduler that it is lost. The limit can be short, because the scheduler
+# notices the missing heartbeats anyway.
 _ABANDON_SECONDS = 2.0
 
 _jobs: weakref.WeakSet[Job] = weakref.WeakSet()
 
 
-class Follower(Protocol):
-    """A framework that ends steps for the user, and keeps copies of tensors."""
+class StepDriver(Protocol):
+    """A framework integration, such as `paramesh.torch`, that calls `step` for the user and caches tensors."""
 
-    def settle(self) -> None:
-        """Ends a step that is due to end, before the workers meet."""
+    def finish_pending_step(self) -> None:
+        """Ends a step that the framework has left open. The job calls this before a barrier or a save."""
 
-    def after_load(self) -> None:
-        """Pulls the copies again."""
+    def pull_dense_parameters(self) -> None:
+        """Refreshes the cached tensors. The job calls this after it loads a checkpoint."""
 
 
 class ClusterHandle(Protocol):
@@ -62,7 +63,7 @@ class ClusterHandle(Protocol):
 
 
 def open_jobs() -> list[Job]:
-    """The jobs of this process that have not left."""
+    """Returns the jobs of this process that have neither finished nor been abandoned."""
     return [job for job in _jobs if job._ending.is_open]
 
 
@@ -73,12 +74,13 @@ def _leave(native: _native.Job, own_cluster: ClusterHandle | None, failed: bool)
         elif not failed:
             native.finish()
     finally:
-        # This does nothing to a worker that has finished, but one that was interrupted on the way is lost.
+        # `abandon` has no effect after a completed `finish`. If `finish` was interrupted, it marks the worker as lost.
         with contextlib.suppress(Error):
             native.abandon(_ABANDON_SECONDS)
 
 
-def _first_values(init: Init | ArrayLike | None) -> tuple[Init | None, Any]:
+def _split_init(init: Init | ArrayLike | None) -> tuple[Init | None, Any]:
+    """Returns `init` as `(initializer, None)`, or as `(None, array)` if it is an array of initial values."""
     if init is None or isinstance(init, Init):
         return init, None
     values = as_array(init)
@@ -88,19 +90,20 @@ def _first_values(init: Init | ArrayLike | None) -> tuple[Init | None, Any]:
 
 
 class Job:
-    """One worker, or one observer, of a job. `connect` and `local` make one.
+    """One worker, or one observer, of a job. `connect` and `local` create one.
 
-    Any thread may use it. Use it in a `with` block: the worker then finishes at the end of the block, or counts as lost
-    if an exception ends it. A `timeout` is in seconds, and replaces the cluster's step timeout for that call.
+    A `Job` is thread-safe. Use it in a `with` block: the worker then finishes at the end of the block, or counts as
+    lost if an exception ends the block. A method's `timeout` is in seconds, and replaces the cluster's step timeout for
+    that call.
     """
 
     def __init__(
         self, native: _native.Job, cluster: ClusterHandle | None = None, *, owns_cluster: bool = False
     ) -> None:
         self._native, self._cluster = native, cluster
-        # Not the handles themselves, which refer to the job and would keep it from being collected.
-        self._known: dict[str, tuple[type[Table] | type[Tensor], _native.Store]] = {}
-        self._follower: Follower | None = None
+        # A `Table` or a `Tensor` refers to the job and would keep it from being collected, so this holds their parts.
+        self._stores: dict[str, tuple[type[Table] | type[Tensor], _native.Store]] = {}
+        self._step_driver: StepDriver | None = None
         self._ending = Ending(self, functools.partial(_leave, native, cluster if owns_cluster else None))
         _jobs.add(self)
 
@@ -126,17 +129,17 @@ class Job:
 
     @property
     def world_size(self) -> int:
-        """How many workers the job started with. Those that join later may have ranks past it."""
+        """How many workers the job started with. A worker that joins later may have a rank of this number or more."""
         return self._native.world_size()
 
     @property
     def clock(self) -> int:
-        """How many steps this worker has finished. A late joiner, a replacement and a resumed worker start past 0."""
+        """How many steps this worker has finished. It may start above 0 in a late, replacement or resumed worker."""
         return self._native.clock()
 
     @property
     def cluster(self) -> ClusterHandle | None:
-        """The cluster in this process that the job is on, or `None` if it came from `connect`."""
+        """The `LocalCluster` that this job runs on, or `None` if the job came from `paramesh.connect`."""
         return self._cluster
 
     def table(
@@ -153,26 +156,27 @@ class Job:
         ttl: int | None = None,
         min_count: int | None = None,
     ) -> Table:
-        """Declares a sparse table or, given only its name, opens it.
+        """Declares a sparse table, or opens an existing one if only `name` is given.
 
-        A declaration creates the table if there is none. Otherwise every setting but the learning rate must agree.
+        A declaration creates the table if there is none. If the table exists, every setting except the learning rate
+        must match.
 
         Args:
-            name: Up to 256 bytes. Tables and tensors share their names.
-            dim: The floats in a row, up to 65,536.
+            name: Up to 256 bytes. Tables and tensors share one namespace.
+            dim: The number of floats in a row, up to 65,536.
             optimizer: Default `SGD()`.
-            init: What a row is before it is first written; default `Zeros()`. An array gives `dim`, and the rows of the
-                ids from 0 on, which whoever creates the table writes once.
-            seed: Varies a random `init`. Default 0.
+            init: The initial value of a row. Default `Zeros()`. A 2D array gives `dim`, and its row `i` becomes the row
+                of the id `i`. Only the worker that creates the table writes the array.
+            seed: The seed of a random `init`. Default 0.
             consistency: `"async"` (the default), `"sync"` or `Stale(n)`.
             reduce: How a synchronous table combines the workers' gradients: `"sum"` (the default) or `"mean"`.
             dtype: How weights are stored and sent: `"f32"` (the default), or `"bf16"` at half the size. A pull returns
                 float32 either way.
             ttl: A row that is not written to for this many steps reads as new, and its memory is reused.
-            min_count: An id gets its row only at this push, up to 256; in a synchronous table, in this step with a push
-                to it. The gradients before that are dropped. Default 1.
+            min_count: How many pushes an id needs before a row is stored for it, up to 256. A synchronous table counts
+                the steps that push to the id. Earlier gradients are dropped. Default 1.
         """
-        init, rows = _first_values(init)
+        init, rows = _split_init(init)
         settings = encode(optimizer, init, seed, consistency, reduce, dtype, ttl, min_count)
         return self._declare_table(name, dim, settings, rows)
 
@@ -185,7 +189,7 @@ class Job:
             dim = rows.shape[1] if dim is None else dim
             rows = as_floats(rows, (len(rows), dim), what)
         native = self._native.table(name, dim, settings, rows)
-        self._known[name] = Table, native
+        self._stores[name] = Table, native
         return Table(self, native)
 
     def tensor(
@@ -200,29 +204,29 @@ class Job:
         reduce: Reduce | None = None,
         dtype: Dtype | None = None,
     ) -> Tensor:
-        """Declares a dense tensor or, given only its name, opens it.
+        """Declares a dense tensor, or opens an existing one if only `name` is given.
 
         The settings are those of `table`. An array as `init` gives `shape`, and `shape=()` makes a scalar.
         """
-        init, values = _first_values(init)
+        init, values = _split_init(init)
         axes = None if shape is None else [as_count(axis, "an axis", 64) for axis in np.atleast_1d(shape).tolist()]
         if values is not None:
             axes = list(values.shape) if axes is None else axes
             values = as_floats(values, tuple(axes), f"the first values of tensor {name!r}")
         native = self._native.tensor(name, axes, encode(optimizer, init, seed, consistency, reduce, dtype), values)
-        self._known[name] = Tensor, native
+        self._stores[name] = Tensor, native
         return Tensor(self, native)
 
     def drop_table(self, name: str) -> None:
         """Removes a table or a tensor, for all workers."""
         self._native.drop_table(name)
-        self._known.pop(name, None)
+        self._stores.pop(name, None)
 
-    def _find(self, key: Table | Tensor | str, is_table: bool) -> Table | Tensor:
+    def _resolve(self, key: Table | Tensor | str, is_table: bool) -> Table | Tensor:
         if isinstance(key, Table | Tensor):
             return key
-        if key in self._known:
-            kind, native = self._known[key]
+        if key in self._stores:
+            kind, native = self._stores[key]
             return kind(self, native)
         return self.table(key) if is_table else self.tensor(key)
 
@@ -231,7 +235,7 @@ class Job:
     ) -> tuple[list[PullPart], Callable[[list[Floats]], dict[K, Floats]]]:
         parts, shapes = [], {}
         for key, ids in pulls.items():
-            stored = self._find(key, ids is not None)
+            stored = self._resolve(key, ids is not None)
             if isinstance(stored, Table) and ids is not None:
                 part, shapes[key] = stored._pull_part(ids, missing)
             elif isinstance(stored, Tensor) and ids is None:
@@ -245,7 +249,7 @@ class Job:
         parts = []
         for key, value in pushes.items():
             is_pair = isinstance(value, tuple) and len(value) == 2
-            stored = self._find(key, is_pair)
+            stored = self._resolve(key, is_pair)
             if isinstance(stored, Tensor):
                 parts.append(stored._push_part(value, lr))
             elif is_pair:
@@ -257,7 +261,10 @@ class Job:
     def pull(
         self, pulls: Mapping[K, ArrayLike | None], *, missing: Missing = "init", timeout: float | None = None
     ) -> dict[K, Floats]:
-        """Pulls `{table: ids, tensor: None, ...}` in one round trip. The keys, handles or names, are the result's."""
+        """Pulls `{table: ids, tensor: None, ...}` in one round trip, and returns the values under the same keys.
+
+        A key is a handle or a name.
+        """
         parts, convert = self._pull_parts(pulls, missing)
         return convert(self._native.pull(parts, timeout))
 
@@ -283,19 +290,20 @@ class Job:
         return Pending(self, self._native.start_push(self._push_parts(pushes, lr)), lambda _: None)
 
     def step(self, *, timeout: float | None = None) -> None:
-        """Finishes this worker's step. It does not wait for the other workers: the next synchronous pull does that."""
+        """Finishes this worker's step without waiting for other workers. The next synchronous pull waits for them."""
         self._native.step(timeout)
 
     def barrier(self, *, timeout: float | None = None) -> None:
-        """Waits until every worker has called it. Pushes that were sent before it are acknowledged after it."""
-        if self._follower is not None:
-            self._follower.settle()
+        """Waits until every worker has called `barrier`, and until the pushes sent before it are acknowledged."""
+        if self._step_driver is not None:
+            self._step_driver.finish_pending_step()
         self._native.barrier(timeout)
 
     def leases(self, name: str, n: int) -> Iterator[int]:
-        """Shares out the pieces `range(n)` among the workers that ask for `name`, and yields this worker's.
+        """Divides the work items `range(n)` among the workers that ask for `name`, and yields this worker's items.
 
-        A piece is done when the next is asked for, and a lost worker's is given out again. It ends when all are done.
+        An item counts as done when the worker asks for the next one. A lost worker's unfinished item goes to another
+        worker. The iteration ends when all items are done.
         """
         pieces = self._native.leases(name, as_count(n, "n", 64))
         while (piece := pieces.next()) is not None:
@@ -306,24 +314,24 @@ class Job:
         return dict(json.loads(self._native.status()))
 
     def save(self, url: Url, *, state: Any = None, timeout: float | None = None) -> Checkpoint:
-        """Takes a checkpoint of every table, and returns when it is complete. All workers call it.
+        """Takes a checkpoint of every table, and returns when it is complete. All workers must call this.
 
-        `url` is a directory that all nodes share, or a URL such as `s3://bucket/path`. `state` is this worker's own,
-        anything that makes up to 1 MiB of JSON, and comes back from `resume`.
+        `url` is a directory that all nodes share, or a URL such as `s3://bucket/path`. `state` is this worker's own
+        data, which `resume` returns. It may be any value that serializes to at most 1 MiB of JSON.
         """
         text = "" if state is None else json.dumps(state)
-        if self._follower is not None:
-            self._follower.settle()
+        if self._step_driver is not None:
+            self._step_driver.finish_pending_step()
         return checkpoint(self._native.save(os.fspath(url), text, timeout))
 
     def resume(self, url: Url, *, timeout: float | None = None) -> Checkpoint | None:
-        """Loads the newest checkpoint at `url`, and sets the clocks to its step. All workers call it.
+        """Loads the newest checkpoint at `url`, and sets the workers' clocks to its step. All workers must call this.
 
         It returns `None` at once if there is no checkpoint or the cluster is already training, so the same code serves
         a first start, a restart, and a worker that replaces a lost one.
         """
         fields = self._native.resume(os.fspath(url), timeout)
-        return None if fields is None else self._loaded(fields)
+        return None if fields is None else self._finish_load(fields)
 
     def restore(
         self,
@@ -334,34 +342,34 @@ class Job:
         weights_only: bool = False,
         timeout: float | None = None,
     ) -> Checkpoint:
-        """Replaces the model with a checkpoint, and sets the clocks. All workers call it, with the same arguments.
+        """Replaces the model with a checkpoint, and sets the workers' clocks to its step.
 
-        With `tables` or `weights_only` it warm-starts a model instead: the checkpoint's rows are written over the
-        present ones, and clocks and other tables stay.
+        All workers must call this, with the same arguments. With `tables` or `weights_only` it warm-starts the model
+        instead: the checkpoint's rows overwrite the current ones, and the clocks and the other tables stay as they are.
 
         Args:
-            url: A checkpoint, or a directory whose newest is meant.
+            url: A checkpoint, or a directory of checkpoints, from which the newest is loaded.
             force: Whether rows that the cluster holds may be replaced.
-            tables: The tables and tensors to load. One that is not declared yet is declared as it was saved.
+            tables: The tables and tensors to load. Any that is not declared yet gets its saved settings.
             weights_only: Whether to leave out the optimizer state, so that the tables may have other optimizers now.
             timeout: How long to wait for the other workers.
         """
         names = as_names(tables, "tables")
-        return self._loaded(self._native.restore(os.fspath(url), force, names, weights_only, timeout))
+        return self._finish_load(self._native.restore(os.fspath(url), force, names, weights_only, timeout))
 
-    def _loaded(self, fields: dict[str, Any]) -> Checkpoint:
-        if self._follower is not None:
-            self._follower.after_load()
+    def _finish_load(self, fields: dict[str, Any]) -> Checkpoint:
+        if self._step_driver is not None:
+            self._step_driver.pull_dense_parameters()
         return checkpoint(fields)
 
     def checkpoint_every(self, url: Url, seconds: float, *, keep: int = 3) -> None:
-        """Has the scheduler take a checkpoint this often, and keep the newest `keep`. Any one worker may call it."""
+        """Makes the scheduler save a checkpoint every `seconds`, and keep the newest `keep`. One caller is enough."""
         self._native.checkpoint_every(os.fspath(url), seconds, as_count(keep, "keep"))
 
     def finish(self) -> None:
-        """Leaves cleanly: its pushes are acknowledged, and steps and barriers stop waiting for it.
+        """Leaves the job once this worker's pushes are acknowledged. Steps and barriers then stop waiting for it.
 
-        It raises `Timeout` if the scheduler is silent for 10 seconds meanwhile.
+        Raises `Timeout` if the scheduler does not answer for 10 seconds.
         """
         self._ending(False)
 
@@ -380,18 +388,20 @@ def connect(
     token: str | None = None,
     timeout: float | None = None,
 ) -> Job:
-    """Joins a cluster, which need not be up yet. A worker waits until the job's first workers have all come.
+    """Joins a cluster, which need not be running yet. A worker waits until all the initial workers have joined.
 
-    What is not given comes from the `PARAMESH_` variables, and else from those of torchrun, Slurm and other launchers.
+    An argument that is not given is read from the `PARAMESH_` environment variables, or else from the variables of
+    torchrun, Slurm and other launchers.
 
     Args:
-        scheduler: Its `host:port`, or several with commas between. Default `PARAMESH_SCHEDULER`.
-        rank: The rank to take. Default `PARAMESH_RANK`, else the launcher's, else a lost worker's rank or the next.
+        scheduler: The scheduler's `host:port`, or several separated by commas. Default `PARAMESH_SCHEDULER`.
+        rank: The rank to take. Default `PARAMESH_RANK`, else the launcher's, else a lost worker's rank or a new one.
         job: The job's name, which must be the scheduler's. Default `PARAMESH_JOB`, else `"paramesh"`.
-        role: An `"observer"` reads without waiting for any step, holds up none, and cannot write.
+        role: An `"observer"` cannot write. Its reads wait for no step, and no step waits for it.
         node_id: The name that `status` shows. A worker that restarts under its old id gets its rank back.
         token: The cluster's secret. Default `PARAMESH_TOKEN` or `PARAMESH_TOKEN_FILE`. TLS is set in the environment.
-        timeout: Seconds that joining may take. Default: 300 to reach the scheduler, and then its formation timeout.
+        timeout: Seconds that joining may take. Default: 300 to reach the scheduler, and then the cluster's formation
+            timeout.
     """
     if role not in ("worker", "observer"):
         raise ValueError(f'role must be "worker" or "observer", but is {role!r}')

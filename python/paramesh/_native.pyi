@@ -1,3 +1,5 @@
+# The types of the Rust extension module, whose source is in python/src.
+
 from typing import Any, TypeAlias
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""What a declaration says: optimizers, initializers and consistency, and their JSON for the native module."""
+"""The settings of a table or a tensor (optimizer, initializer, consistency), and their JSON for the native module."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from paramesh._arrays import as_count
 
 @dataclass(frozen=True)
 class SGD:
-    """Stochastic gradient descent, as `torch.optim.SGD`. On a table, momentum and decay touch only the pushed rows."""
+    """Stochastic gradient descent, as `torch.optim.SGD`. On a table, momentum and decay affect only pushed rows."""
 
     lr: float = 1e-3
     _: KW_ONLY
@@ -21,7 +21,7 @@ class SGD:
 
 @dataclass(frozen=True)
 class Adagrad:
-    """Adagrad, as `torch.optim.Adagrad`. On a table, weight decay touches only the pushed rows."""
+    """Adagrad, as `torch.optim.Adagrad`. On a table, weight decay affects only pushed rows."""
 
     lr: float = 1e-2
     _: KW_ONLY
@@ -33,7 +33,7 @@ class Adagrad:
 
 @dataclass(frozen=True)
 class RowwiseAdagrad:
-    """Adagrad with one accumulator a row, which sums the mean of the row's squared gradients. It is for tables only."""
+    """Adagrad for tables only, with one accumulator per row that sums the mean of the row's squared gradients."""
 
     lr: float = 1e-2
     _: KW_ONLY
@@ -44,7 +44,7 @@ class RowwiseAdagrad:
 
 @dataclass(frozen=True)
 class Adam:
-    """`torch.optim.Adam` on a tensor, and `torch.optim.SparseAdam` on a table. Decoupled decay makes it AdamW."""
+    """`torch.optim.Adam` on a tensor, and `torch.optim.SparseAdam` on a table. `decoupled_weight_decay` gives AdamW."""
 
     lr: float = 1e-3
     _: KW_ONLY
@@ -56,7 +56,7 @@ class Adam:
 
 @dataclass(frozen=True)
 class FTRL:
-    """FTRL-Proximal (McMahan et al., 2013), with `lr` as their alpha. `l1` drives weights to exactly zero."""
+    """FTRL-Proximal (McMahan et al., 2013). `lr` is the paper's alpha, and `l1` drives weights to exactly zero."""
 
     lr: float = 0.1
     _: KW_ONLY
@@ -159,7 +159,7 @@ def encode(
     ttl: int | None = None,
     min_count: int | None = None,
 ) -> str:
-    """The JSON of the settings that were given."""
+    """Checks the settings, and returns them as JSON for the native module. `None` means that one was not given."""
     if reduce not in (None, "sum", "mean"):
         raise ValueError(f'reduce must be "sum" or "mean", but is {reduce!r}')
     if not (dtype is None or (isinstance(dtype, str) and dtype in ("f32", "bf16"))):
@@ -178,7 +178,7 @@ def encode(
 
 
 def decode(text: str) -> tuple[Optimizer, Consistency, Dtype, int | None, int]:
-    """The optimizer, consistency, dtype, ttl and min_count that the native module describes."""
+    """Parses the native module's JSON into the optimizer, consistency, dtype, ttl and min_count."""
     optimizer, consistency, dtype, ttl, min_count = json.loads(text)
     ((tag, fields),) = optimizer.items()
     if tag == "adam":

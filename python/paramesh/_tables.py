@@ -1,4 +1,4 @@
-"""Handles on sparse tables, on dense tensors, and on calls that are under way."""
+"""The handles for sparse tables, dense tensors, and pulls and pushes that are in flight."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from paramesh._arrays import NO_KEYS, Floats, Keys, Shape, as_floats, as_keys
 from paramesh._settings import Consistency, Dtype, Optimizer, decode
 
 T = TypeVar("T")
-S = TypeVar("S", bound="_Stored")
+S = TypeVar("S", bound="_TableOrTensor")
 Missing: TypeAlias = Literal["init", "zeros"]
+# The table or tensor, its keys, and whether a key with no row reads as zeros.
 PullPart: TypeAlias = tuple[_native.Store, Keys, bool]
+# The table or tensor, its keys, their gradients, and a learning rate to use instead of the declared one.
 PushPart: TypeAlias = tuple[_native.Store, Keys, Floats, float | None]
 
 
@@ -29,22 +31,22 @@ class JobHandle(Protocol):
 
 
 class Pending(Generic[T]):
-    """A pull or a push that is under way. An error goes unnoticed unless someone waits for it."""
+    """A pull or a push that is in flight. If the call fails, only `wait` reports the error."""
 
     def __init__(self, job: JobHandle, native: _native.Pending, convert: Callable[[list[Floats]], T]) -> None:
         self._job, self._native, self._convert = job, native, convert
 
     def wait(self, *, timeout: float | None = None) -> T:
-        """Returns the result, as often as it is asked. After `Timeout` or Ctrl-C the call is still under way."""
+        """Waits for the result, and may be called again. After `Timeout` or Ctrl-C the call is still in flight."""
         return self._convert(self._native.wait(timeout))
 
 
-class _Stored:
-    """What tables and tensors share.
+class _TableOrTensor:
+    """The base class of `Table` and `Tensor`.
 
     `sum`, `norm`, `nnz`, `dot`, `scale`, `axpy` and `fill` run on the servers, over a whole tensor or a table's stored
-    rows. Sums are exact until their last rounding. The three that write leave the optimizer's state, apply once for
-    each call, and in a synchronous table or tensor take effect when the step ends.
+    rows. Sums are exact until one final rounding. `scale`, `axpy` and `fill` leave the optimizer state unchanged, and
+    apply once for each call. In a synchronous table or tensor they take effect when the step ends.
     """
 
     def __init__(self, job: JobHandle, native: _native.Store) -> None:
@@ -55,12 +57,12 @@ class _Stored:
 
     @property
     def name(self) -> str:
-        """Its name in the job."""
+        """The name, which is unique among the job's tables and tensors."""
         return self._name
 
     @property
     def optimizer(self) -> Optimizer:
-        """Its optimizer, with the learning rate of pushes that give none."""
+        """The optimizer's settings. Its learning rate applies to pushes that give no `lr`."""
         return self._optimizer
 
     @property
@@ -70,7 +72,7 @@ class _Stored:
 
     @property
     def dtype(self) -> Dtype:
-        """How the servers store its weights."""
+        """The type in which the servers store the weights."""
         return self._dtype
 
     def sum(self) -> float:
@@ -86,22 +88,22 @@ class _Stored:
         return self._native.nnz()
 
     def dot(self: S, other: S) -> float:
-        """Returns the sum of each weight times the one that a pull of `other`, of the same shape, would give there."""
-        return self._native.dot(self._partner(other))
+        """Returns the dot product with `other`, which has the same shape and is read as a pull would read it."""
+        return self._native.dot(self._operand(other))
 
     def scale(self, a: float) -> None:
         """Multiplies each weight by `a`."""
         self._native.scale(a)
 
     def axpy(self: S, a: float, other: S) -> None:
-        """Adds to each weight `a` times the one that a pull of `other`, of the same shape, would give there."""
-        self._native.axpy(a, self._partner(other))
+        """Adds `a` times `other` to the weights. `other` has the same shape, and is read as a pull would read it."""
+        self._native.axpy(a, self._operand(other))
 
     def fill(self, x: float) -> None:
         """Sets each weight to `x`."""
         self._native.fill(x)
 
-    def _partner(self, other: _Stored) -> _native.Store:
+    def _operand(self, other: _TableOrTensor) -> _native.Store:
         if not isinstance(other, type(self)):
             raise TypeError(f"other must be a paramesh.{type(self).__name__}, but is a {type(other).__name__}")
         return other._native
@@ -116,7 +118,7 @@ class _Stored:
         return Pending(self._job, self._job._native.start_push([part]), lambda _: None)
 
 
-class Table(_Stored):
+class Table(_TableOrTensor):
     """A sparse table: a row of `dim` floats for any 64-bit id. `Job.table` makes one.
 
     Ids are integers of any dtype and shape. The rows and gradients that go with them have shape `ids.shape + (dim,)`.
@@ -127,17 +129,17 @@ class Table(_Stored):
 
     @property
     def dim(self) -> int:
-        """The floats in a row."""
+        """The number of floats in a row."""
         return self._shape[0]
 
     @property
     def ttl(self) -> int | None:
-        """The steps without a write after which a row reads as new."""
+        """The number of steps without a write after which a row expires, or `None` if rows never expire."""
         return self._ttl
 
     @property
     def min_count(self) -> int:
-        """The push at which an id gets its row."""
+        """How many pushes an id needs before a row is stored for it. A synchronous table counts steps instead."""
         return self._min_count
 
     def _pull_part(self, ids: ArrayLike, missing: Missing) -> tuple[PullPart, Shape]:
@@ -152,7 +154,10 @@ class Table(_Stored):
         return self._native, keys, values, lr
 
     def pull(self, ids: ArrayLike, *, missing: Missing = "init", timeout: float | None = None) -> Floats:
-        """Returns the rows of `ids`. An id with no row reads as its first value, or as zeros; a pull stores nothing."""
+        """Returns the rows of `ids`, and stores nothing.
+
+        An id with no stored row reads as its initial value or, with `missing="zeros"`, as zeros.
+        """
         return self._pull(*self._pull_part(ids, missing), timeout)
 
     def start_pull(self, ids: ArrayLike, *, missing: Missing = "init") -> Pending[Floats]:
@@ -162,7 +167,7 @@ class Table(_Stored):
     def push(
         self, ids: ArrayLike, gradients: ArrayLike, *, lr: float | None = None, timeout: float | None = None
     ) -> None:
-        """Gives the optimizer a gradient for each id, and returns when every copy has them.
+        """Sends a gradient for each id to the optimizer, and returns when every replica has the gradients.
 
         The gradients of a repeated id are added up. `lr` replaces the table's learning rate for this push.
         """
@@ -173,17 +178,17 @@ class Table(_Stored):
         return self._start_push(self._push_part(ids, gradients, lr))
 
     def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
-        """Sets the weights of `ids`, and leaves their optimizer state. Of a repeated id's rows, the last stands.
+        """Sets the weights of `ids`, and keeps their optimizer state. If an id is repeated, its last row wins.
 
-        In a synchronous table it takes effect when the step ends.
+        In a synchronous table the write takes effect when the step ends.
         """
         keys, shape = as_keys(ids)
         self._native.assign(keys, as_floats(rows, shape + self._shape, f"the rows for table {self.name!r}"))
 
     def remove(self, ids: ArrayLike) -> None:
-        """Forgets the rows of `ids`, with their optimizer state.
+        """Deletes the rows of `ids` and their optimizer state.
 
-        In a synchronous table it takes effect when the step ends.
+        In a synchronous table the rows are deleted when the step ends.
         """
         self._native.remove(as_keys(ids)[0])
 
@@ -193,7 +198,10 @@ class Table(_Stored):
         return self._native.contains(keys).reshape(shape)
 
     def items(self) -> Iterator[tuple[NDArray[np.int64], Floats]]:
-        """Yields the stored ids and rows in batches, in no order. A row that is there throughout comes exactly once."""
+        """Yields batches of stored ids and their rows, in no particular order.
+
+        A row that exists during the whole iteration is yielded exactly once.
+        """
         batches = self._native.items()
         while batch := batches.next():
             yield batch[0].view(np.int64), batch[1].reshape(-1, self.dim)
@@ -203,11 +211,11 @@ class Table(_Stored):
         return self._native.count()
 
     def __bool__(self) -> bool:
-        """A handle is true even if it has no rows, so that `if table:` is not a round trip."""
+        """Returns true even for an empty table, so that `if table:` does not ask the servers for the length."""
         return True
 
 
-class Tensor(_Stored):
+class Tensor(_TableOrTensor):
     """A dense tensor, spread over the servers in blocks. `Job.tensor` makes one."""
 
     def __repr__(self) -> str:
@@ -216,7 +224,7 @@ class Tensor(_Stored):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of its values, and of a gradient."""
+        """The shape of the tensor, which a gradient must also have."""
         return self._shape
 
     def _pull_part(self) -> tuple[PullPart, Shape]:
@@ -226,7 +234,7 @@ class Tensor(_Stored):
         return self._native, NO_KEYS, as_floats(gradient, self._shape, f"the gradients for tensor {self.name!r}"), lr
 
     def pull(self, *, timeout: float | None = None) -> Floats:
-        """Returns its values."""
+        """Returns the tensor's values."""
         return self._pull(*self._pull_part(), timeout)
 
     def start_pull(self) -> Pending[Floats]:
@@ -234,7 +242,7 @@ class Tensor(_Stored):
         return self._start_pull(*self._pull_part())
 
     def push(self, gradient: ArrayLike, *, lr: float | None = None, timeout: float | None = None) -> None:
-        """Gives the optimizer a gradient, and returns when every copy has it. `lr` is for this push alone."""
+        """Sends a gradient to the optimizer, and returns when every replica has it. `lr` applies to this push only."""
         self._job._native.push([self._push_part(gradient, lr)], timeout)
 
     def start_push(self, gradient: ArrayLike, *, lr: float | None = None) -> Pending[None]:
@@ -242,8 +250,8 @@ class Tensor(_Stored):
         return self._start_push(self._push_part(gradient, lr))
 
     def assign(self, values: ArrayLike) -> None:
-        """Sets the weights, and leaves the optimizer state.
+        """Sets the weights, and keeps the optimizer state.
 
-        In a synchronous tensor it takes effect when the step ends.
+        In a synchronous tensor the write takes effect when the step ends.
         """
         self._native.assign(NO_KEYS, as_floats(values, self._shape, f"the values for tensor {self.name!r}"))

@@ -1,4 +1,4 @@
-"""`Embedding`, `EmbeddingBag`, and their collections."""
+"""The torch modules whose weights are tables on the servers: `Embedding`, `EmbeddingBag` and their collections."""
 
 from __future__ import annotations
 
@@ -15,19 +15,20 @@ from paramesh._arrays import as_array, as_count, as_floats
 from paramesh._job import Job
 from paramesh._settings import Consistency, Dtype, Init, Normal, Reduce
 from paramesh._tables import Table
-from paramesh.torch._rows import Declaration, Flight, Lookup, Rows, as_ids
+from paramesh.torch._rows import BatchedPull, Declaration, Lookup, TableState, as_ids
 
 Mode: TypeAlias = Literal["sum", "mean", "max"]
 Input: TypeAlias = Tensor | Sequence[Any]
 M = TypeVar("M", bound="TableModule")
 
-# A bag's sparse gradient has a row for each id in it, which costs more than it saves once it is out of the cache.
-_MOST_SPARSE_FLOATS = 1 << 20
+# The sparse gradient of an `EmbeddingBag` has a row for every id in the input, repeats included. Once that gradient
+# outgrows the CPU cache, the dense backward is faster.
+_MAX_SPARSE_GRADIENT_FLOATS = 1 << 20
 _STANDARD_NORMAL = Normal()
 
 
 class TableModule(nn.Module):
-    """What `Embedding` and `EmbeddingBag` share."""
+    """The base class of `Embedding` and `EmbeddingBag`: a module whose weights are one table."""
 
     def __init__(
         self,
@@ -48,11 +49,11 @@ class TableModule(nn.Module):
         if not isinstance(init, Init):
             raise TypeError("init must be an initializer, such as paramesh.Normal(); from_pretrained takes a weight")
         declaration = Declaration(as_count(dim, "dim"), init, seed, consistency, reduce, dtype, ttl, min_count)
-        # The table is declared later, but a wrong setting is reported here.
+        # The table is declared later. Encoding the settings now makes the constructor report an invalid one.
         declaration.encode(None)
-        self._rows = Rows.of(job, name, declaration)
+        self._table_state = TableState.of(job, name, declaration)
         self._is_frozen = False
-        self._pretrained_rows: int | None = None
+        self._pretrained_row_count: int | None = None
         self._prefetched: Lookup | None = None
         self.embedding_dim, self.padding_idx = dim, padding_idx
 
@@ -67,10 +68,10 @@ class TableModule(nn.Module):
         padding_idx: int | None = None,
         **settings: Any,
     ) -> M:
-        """Makes a module whose table starts with the rows of `weight`, for the ids from 0 on.
+        """Creates a module whose table starts with the rows of `weight`, with row `i` under the id `i`.
 
-        A table that exists already, as after a resume, keeps its rows. Unlike torch's, the module is trained unless
-        `freeze` is given. A negative `padding_idx` counts from the end. The other settings are the constructor's.
+        A table that already exists, for example after a resume, keeps its rows. Unlike in torch, `freeze` is off by
+        default. A negative `padding_idx` counts from the end of `weight`. `settings` go to the constructor.
         """
         values = as_array(weight.detach().cpu() if isinstance(weight, Tensor) else weight)
         if values.ndim != 2:
@@ -79,40 +80,40 @@ class TableModule(nn.Module):
             padding_idx += len(values)
         first_values = as_floats(values, values.shape, "weight").reshape(values.shape).copy()
         module = cls(job, name, dim=values.shape[1], padding_idx=padding_idx, **settings)
-        module._rows.first_values, module._pretrained_rows = first_values, len(values)
+        module._table_state.first_values, module._pretrained_row_count = first_values, len(values)
         return module.requires_grad_(not freeze)
 
     @property
     def table(self) -> Table:
         """The table on the servers, for `pull`, `items` and the rest of the numpy interface."""
-        self._rows.steps.settle()
-        return self._rows.table
+        self._table_state.coordinator.finish_pending_step()
+        return self._table_state.table
 
     def requires_grad_(self: M, requires_grad: bool = True) -> M:
-        """Freezes or thaws the table. It must be called on this module, since a parent's reaches only parameters."""
+        """Freezes or unfreezes the table. The same call on a parent module reaches only parameters, not tables."""
         self._is_frozen = not requires_grad
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forgets the gradients that have accumulated for the table."""
-        self._rows.anchor.grad = None
+        """Clears the gradients that have accumulated for the table."""
+        self._table_state.grad_holder.grad = None
 
     def extra_repr(self) -> str:
         """Names the table when the model is printed."""
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self._rows.name!r}, dim={self.embedding_dim}{padding}"
+        return f"{self._table_state.name!r}, dim={self.embedding_dim}{padding}"
 
     def _lookup(self, ids: Tensor) -> Lookup:
-        return Lookup(self._rows, ids, self.padding_idx)
+        return Lookup(self._table_state, ids, self.padding_idx)
 
     def _weight(self, lookup: Lookup) -> Tensor:
         return lookup.weight(torch.is_grad_enabled() and not self._is_frozen, self.training)
 
     def _output(self, lookup: Lookup) -> Tensor:
-        return functional.embedding(lookup.places, self._weight(lookup), sparse=lookup.is_sparse)
+        return functional.embedding(lookup.indices, self._weight(lookup), sparse=lookup.allows_sparse_gradient)
 
-    def _first_rows(self, count: int | None) -> Tensor:
-        count = self._pretrained_rows if count is None else count
+    def _pull_first_rows(self, count: int | None) -> Tensor:
+        count = self._pretrained_row_count if count is None else count
         if count is None:
             raise TypeError("to_torch needs num_embeddings, since this table was not made by from_pretrained")
         weight = self.table.pull(np.arange(count))
@@ -125,37 +126,38 @@ class TableModule(nn.Module):
 
 
 def look_up(inputs: Sequence[tuple[TableModule, Tensor]]) -> list[Lookup]:
-    """Returns a lookup for each input, and sends in one round trip those that were not sent early."""
+    """Returns a lookup for each input. Those that were not prefetched are sent together, in one round trip."""
     lookups, unsent = [], []
     for module, ids in inputs:
-        module._rows.steps.settle()
+        module._table_state.coordinator.finish_pending_step()
         lookup = module._prefetched
-        if lookup is None or not lookup.serves(as_ids(ids)):
+        if lookup is None or not lookup.is_valid_for(as_ids(ids)):
             lookup = module._lookup(ids)
             unsent.append(lookup)
         lookups.append(lookup)
     if unsent:
-        Flight(unsent)
+        BatchedPull(unsent)
     return lookups
 
 
 class Embedding(TableModule):
     """`nn.Embedding` with a row for any 64-bit id, held on the servers.
 
-    It has no parameters: give the module itself to an optimizer of `paramesh.torch`, before the first forward pass.
+    The module has no parameters. To train it, give the module itself to an optimizer of `paramesh.torch` before the
+    first forward pass.
 
     Args:
         job: The job whose servers hold the table.
-        name: The table's name. Modules that give the same one share the table.
-        dim: The floats in a row.
+        name: The table's name. Modules with the same name share the table.
+        dim: The number of floats in a row.
         padding_idx: An id that gets no gradient, and reads as zeros unless it has a pretrained row.
-        init: What a row is before it is trained. Default `Normal(0, 1)`, as in torch.
-        seed: Varies a random `init`.
+        init: The initial value of a row. Default `Normal(0, 1)`, as in torch.
+        seed: The seed of a random `init`.
         consistency: `"sync"`, `"async"` or `Stale(n)`.
         reduce: Whether a synchronous step applies the `"mean"` or the `"sum"` of the workers' gradients.
         dtype: `"bf16"` stores and sends the weights at half size. The output is float32 either way.
         ttl: A row that is not trained for this many steps reads as new, and its memory is reused.
-        min_count: An id gets its row only in this step with a gradient for it.
+        min_count: How many steps must have a gradient for an id before a row is stored for it.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -163,8 +165,8 @@ class Embedding(TableModule):
         return self._output(*look_up([(self, input)]))
 
     def to_torch(self, num_embeddings: int | None = None) -> nn.Embedding:
-        """Copies the rows of the ids `range(num_embeddings)` into a plain module. Default: the pretrained ones."""
-        weight = self._first_rows(num_embeddings)
+        """Copies the rows of `range(num_embeddings)`, by default the pretrained ids, into an `nn.Embedding`."""
+        weight = self._pull_first_rows(num_embeddings)
         plain: nn.Embedding = nn.Embedding.from_pretrained(
             weight, freeze=False, padding_idx=self._padding_within(len(weight))
         )
@@ -174,7 +176,7 @@ class Embedding(TableModule):
 class EmbeddingBag(TableModule):
     """`nn.EmbeddingBag` with a row for any 64-bit id, held on the servers.
 
-    `mode` and `include_last_offset` are torch's, and `padding_idx` is left out of its bag as in torch. The other
+    `mode` and `include_last_offset` work as in torch, and `padding_idx` is likewise left out of its bag. The other
     arguments are those of `Embedding`.
     """
 
@@ -222,21 +224,21 @@ class EmbeddingBag(TableModule):
     def _output(
         self, lookup: Lookup, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        is_small = lookup.places.numel() * self.embedding_dim <= _MOST_SPARSE_FLOATS
+        is_small = lookup.indices.numel() * self.embedding_dim <= _MAX_SPARSE_GRADIENT_FLOATS
         return functional.embedding_bag(
-            lookup.places,
+            lookup.indices,
             self._weight(lookup),
             None if offsets is None else as_ids(offsets),
             mode=self.mode,
-            sparse=lookup.is_sparse and self.mode != "max" and is_small,
+            sparse=lookup.allows_sparse_gradient and self.mode != "max" and is_small,
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
-            padding_idx=lookup.padding_place,
+            padding_idx=lookup.padding_position,
         )
 
     def to_torch(self, num_embeddings: int | None = None) -> nn.EmbeddingBag:
-        """Copies the rows of the ids `range(num_embeddings)` into a plain module. Default: the pretrained ones."""
-        weight = self._first_rows(num_embeddings)
+        """Copies the rows of `range(num_embeddings)`, by default the pretrained ids, into an `nn.EmbeddingBag`."""
+        weight = self._pull_first_rows(num_embeddings)
         return nn.EmbeddingBag.from_pretrained(
             weight,
             freeze=False,
@@ -250,72 +252,72 @@ class EmbeddingBag(TableModule):
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
 
-def arguments(input: Input) -> tuple[Any, ...]:
-    """The arguments of a forward pass, of which the first is the ids."""
+def forward_arguments(input: Input) -> tuple[Any, ...]:
+    """Returns one feature's input as the arguments of `forward`. The first argument is the ids."""
     return tuple(input) if isinstance(input, tuple | list) and input else (input,)
 
 
 class Collection(nn.Module, Generic[M]):
-    """What the two collections share."""
+    """The base class of the two collections: table modules by feature name, looked up in one round trip."""
 
-    _kind: ClassVar[type[TableModule]]
+    _module_class: ClassVar[type[TableModule]]
 
     def __init__(self, job: Job, tables: Mapping[str, int | M], **settings: Any) -> None:
         super().__init__()
-        kind: Any = self._kind
+        module_class: Any = self._module_class
         self._members: dict[str, M] = {
-            name: table if isinstance(table, kind) else kind(job, name, dim=table, **settings)
+            name: table if isinstance(table, module_class) else module_class(job, name, dim=table, **settings)
             for name, table in tables.items()
         }
-        # An `nn.ModuleDict` would refuse a table named "items", or with a dot.
+        # An `nn.ModuleDict` would refuse a table that is named "items" or has a dot in its name.
         self._list = nn.ModuleList(self._members.values())
 
     def __getitem__(self, name: str) -> M:
-        """The module for one of the features."""
+        """Returns the module of the feature `name`."""
         if name not in self._members:
             raise KeyError(f"this collection has no feature {name!r}; it has {list(self._members)}")
         return self._members[name]
 
     def requires_grad_(self, requires_grad: bool = True) -> Collection[M]:
-        """Freezes or thaws every table."""
+        """Freezes or unfreezes every table."""
         for module in self._list:
             module.requires_grad_(requires_grad)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forgets the gradients that have accumulated for the tables."""
+        """Clears the gradients that have accumulated for the tables."""
         for module in self._list:
             module.zero_grad()
 
     def forward(self, features: Mapping[str, Input]) -> dict[str, Tensor]:
         """Looks up some or all of the features in one round trip, and returns each one's output under its name."""
-        calls = {name: (self[name], arguments(input)) for name, input in features.items()}
+        calls = {name: (self[name], forward_arguments(input)) for name, input in features.items()}
         lookups = look_up([(module, inputs[0]) for module, inputs in calls.values()])
         pairs = zip(calls.items(), lookups, strict=True)
         return {name: module._output(lookup, *inputs[1:]) for (name, (module, inputs)), lookup in pairs}
 
 
 class EmbeddingCollection(Collection[Embedding]):
-    """Many `Embedding`s that are looked up in one round trip. Its input is `{name: ids}`.
+    """Many `Embedding`s that are looked up in one round trip. The input is `{name: ids}`.
 
     Args:
         job: The job whose servers hold the tables.
-        tables: For each feature, the dim of a table of that name, or a module that is already made.
-        settings: What `Embedding` takes, for the modules that are made here.
+        tables: Maps each feature's name to an existing module, or to the `dim` of a table with that name.
+        settings: Arguments of `Embedding`, for the features that are given as a `dim`.
     """
 
-    _kind = Embedding
+    _module_class = Embedding
 
 
 class EmbeddingBagCollection(Collection[EmbeddingBag]):
     """Many `EmbeddingBag`s that are looked up in one round trip.
 
-    Its input has for each name 2D `ids`, `(ids, offsets)` or `(ids, offsets, per_sample_weights)`.
+    The input maps each name to 2D `ids`, to `(ids, offsets)` or to `(ids, offsets, per_sample_weights)`.
 
     Args:
         job: The job whose servers hold the tables.
-        tables: For each feature, the dim of a table of that name, or a module that is already made.
-        settings: What `EmbeddingBag` takes, such as `mode`, for the modules that are made here.
+        tables: Maps each feature's name to an existing module, or to the `dim` of a table with that name.
+        settings: Arguments of `EmbeddingBag`, such as `mode`, for the features that are given as a `dim`.
     """
 
-    _kind = EmbeddingBag
+    _module_class = EmbeddingBag

@@ -1,8 +1,8 @@
-"""The optimizers, with torch's argument names and defaults.
+"""The public optimizers, with torch's argument names and defaults.
 
-Each takes a module, a list of modules, or groups such as `[{"params": module, "lr": 0.1}, ...]`, and owns every table
-and dense parameter in them. `consistency` and `reduce` are for the dense parameters, since a table's module has its
-own. `job` is needed only if the modules have no table and the process has several jobs.
+Each takes a module, a list of modules, or groups such as `[{"params": module, "lr": 0.1}, ...]`, and trains every table
+and dense parameter in them. `consistency` and `reduce` apply only to the dense parameters, since a table takes those
+settings from its module. `job` is needed only if the modules have no table and the process has several jobs.
 """
 
 import dataclasses
@@ -11,13 +11,13 @@ from typing import Any
 from paramesh import _settings
 from paramesh._job import Job
 from paramesh._settings import Consistency, Reduce
-from paramesh.torch._owner import Groups, Owner
+from paramesh.torch._owner import Groups, ServerOptimizer
 
 
-class SGD(Owner):
-    """`torch.optim.SGD` for whole modules. In a table, momentum and weight decay touch only the rows of the step."""
+class SGD(ServerOptimizer):
+    """`torch.optim.SGD` for whole modules. In a table, momentum and weight decay affect only rows with a gradient."""
 
-    _kind = _settings.SGD
+    _settings_class = _settings.SGD
 
     def __init__(
         self,
@@ -35,10 +35,10 @@ class SGD(Owner):
         super().__init__(modules, settings, job, consistency, reduce)
 
 
-class Adagrad(Owner):
-    """`torch.optim.Adagrad` for whole modules. In a table, weight decay touches only the rows of the step."""
+class Adagrad(ServerOptimizer):
+    """`torch.optim.Adagrad` for whole modules. In a table, weight decay affects only rows with a gradient."""
 
-    _kind = _settings.Adagrad
+    _settings_class = _settings.Adagrad
 
     def __init__(
         self,
@@ -63,10 +63,10 @@ class Adagrad(Owner):
         super().__init__(modules, settings, job, consistency, reduce)
 
 
-class RowwiseAdagrad(Owner):
-    """Adagrad with one accumulator for each row of a table, which halves its memory. Dense parameters get Adagrad."""
+class RowwiseAdagrad(ServerOptimizer):
+    """Adagrad with one accumulator per row, which about halves a table's memory. Dense parameters get Adagrad."""
 
-    _kind = _settings.RowwiseAdagrad
+    _settings_class = _settings.RowwiseAdagrad
 
     def __init__(
         self,
@@ -89,10 +89,10 @@ class RowwiseAdagrad(Owner):
         return _settings.Adagrad(**dataclasses.asdict(settings))
 
 
-class Adam(Owner):
+class Adam(ServerOptimizer):
     """`torch.optim.Adam` for dense parameters, and `torch.optim.SparseAdam` for tables."""
 
-    _kind = _settings.Adam
+    _settings_class = _settings.Adam
 
     def __init__(
         self,
@@ -113,10 +113,10 @@ class Adam(Owner):
         super().__init__(modules, settings, job, consistency, reduce)
 
 
-class AdamW(Owner):
-    """`torch.optim.AdamW` for dense parameters. Tables get `SparseAdam`, with the decay on the rows of the step."""
+class AdamW(ServerOptimizer):
+    """`torch.optim.AdamW` for dense parameters. Tables get `SparseAdam`, and only rows with a gradient decay."""
 
-    _kind = _settings.Adam
+    _settings_class = _settings.Adam
 
     def __init__(
         self,
@@ -134,10 +134,10 @@ class AdamW(Owner):
         super().__init__(modules, settings, job, consistency, reduce)
 
 
-class FTRL(Owner):
-    """FTRL-Proximal (McMahan et al., 2013), with `lr` as their alpha. `l1` drives weights to exactly zero."""
+class FTRL(ServerOptimizer):
+    """FTRL-Proximal (McMahan et al., 2013). `lr` is the paper's alpha, and `l1` drives weights to exactly zero."""
 
-    _kind = _settings.FTRL
+    _settings_class = _settings.FTRL
 
     def __init__(
         self,

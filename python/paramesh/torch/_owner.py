@@ -1,4 +1,8 @@
-"""An optimizer that owns modules: it declares their tables and dense parameters, and pushes their gradients."""
+"""The base class of the optimizers, and gradient clipping.
+
+An optimizer owns the modules that it is given: it declares their tables and dense parameters on the servers, and pushes
+their gradients.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,14 @@ from paramesh._job import Job, open_jobs
 from paramesh._settings import Consistency, Reduce
 from paramesh._tables import PushPart, Tensor
 from paramesh.torch._modules import TableModule
-from paramesh.torch._rows import NameRegistry, Rows
-from paramesh.torch._steps import Settle, Steps
+from paramesh.torch._rows import NameRegistry, TableState
+from paramesh.torch._steps import FinishStepHook, StepCoordinator
 
 Modules: TypeAlias = nn.Module | Iterable[nn.Module]
 Groups: TypeAlias = nn.Module | Iterable[nn.Module] | Iterable[dict[str, Any]]
 
-# Settings that change what one of torch's optimizers computes. Other keys of a group are the user's own.
+# These settings change what a torch optimizer computes, so a group may set one only if this optimizer has it too.
+# Any other unknown key of a group is the user's own data, and is kept.
 _UNSUPPORTED = ("maximize", "amsgrad", "dampening", "nesterov", "lr_decay", "momentum", "decoupled_weight_decay")
 
 
@@ -38,12 +43,12 @@ def _as_modules(modules: Modules) -> list[nn.Module]:
     return found
 
 
-def _tables(modules: list[nn.Module]) -> list[Rows]:
+def _table_states(modules: list[nn.Module]) -> list[TableState]:
     inner = (module for root in modules for module in root.modules())
-    return list(dict.fromkeys(module._rows for module in inner if isinstance(module, TableModule)))
+    return list(dict.fromkeys(module._table_state for module in inner if isinstance(module, TableModule)))
 
 
-def _parameters(modules: list[nn.Module]) -> dict[torch.Tensor, str]:
+def _named_parameters(modules: list[nn.Module]) -> dict[torch.Tensor, str]:
     return {parameter: name for module in modules for name, parameter in module.named_parameters()}
 
 
@@ -68,16 +73,16 @@ def _only_job() -> Job:
     return jobs[0]
 
 
-def _remove(hooks: list[torch.utils.hooks.RemovableHandle]) -> None:
+def _remove_hooks(hooks: list[torch.utils.hooks.RemovableHandle]) -> None:
     for hook in hooks:
         hook.remove()
 
 
-class Owner(torch.optim.Optimizer):
-    """What the optimizers share. Their arithmetic and their state are on the servers."""
+class ServerOptimizer(torch.optim.Optimizer):
+    """The base class of the optimizers. The update rule runs on the servers, which also hold the optimizer state."""
 
-    _kind: ClassVar[type[_settings.Optimizer]]
-    # `GradScaler` then calls `step` even when it found an infinity, so that the clock still ticks.
+    _settings_class: ClassVar[type[_settings.Optimizer]]
+    # With this flag, `GradScaler` calls `step` even after it found an infinity, so the job's clock still advances.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -86,75 +91,76 @@ class Owner(torch.optim.Optimizer):
         given = _as_list(modules)
         groups = given if given and all(isinstance(group, dict) for group in given) else [{"params": given}]
         groups = [group | {"params": _as_modules(group["params"])} for group in groups]
-        tables = _tables([module for group in groups for module in group["params"]])
+        tables = _table_states([module for group in groups for module in group["params"]])
         self._job = job or (tables[0].job if tables else _only_job())
-        self._steps = Steps.of(self._job)
+        self._coordinator = StepCoordinator.of(self._job)
         self._consistency: Consistency = consistency
         self._reduce: Reduce = reduce
-        self._declared: list[_settings.Optimizer] = []
-        self._tables: dict[torch.Tensor, Rows] = {}
-        self._names: dict[torch.Tensor, str] = {}
-        self._dense: dict[torch.Tensor, Tensor] = {}
+        self._declared_settings: list[_settings.Optimizer] = []
+        self._tables: dict[torch.Tensor, TableState] = {}
+        self._parameter_names: dict[torch.Tensor, str] = {}
+        self._dense_tensors: dict[torch.Tensor, Tensor] = {}
         self._has_stepped = False
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        weakref.finalize(self, _remove, self._hooks)
+        weakref.finalize(self, _remove_hooks, self._hooks)
         super().__init__(groups, dataclasses.asdict(settings))
 
     def _settings_of(self, group: dict[str, Any]) -> Any:
-        settings = {field.name: group[field.name] for field in dataclasses.fields(self._kind)}
+        settings = {field.name: group[field.name] for field in dataclasses.fields(self._settings_class)}
         if "betas" in settings:
             settings["betas"] = tuple(settings["betas"])
         settings["lr"] = float(settings["lr"])
-        return self._kind(**settings)
+        return self._settings_class(**settings)
 
     def _dense_settings(self, settings: Any) -> _settings.Optimizer:
+        """Returns the settings for a group's dense parameters, given those for its tables."""
         dense: _settings.Optimizer = settings
         return dense
 
     def _owned_tensors(self) -> set[torch.Tensor]:
-        return self._tables.keys() | self._names.keys()
+        return self._tables.keys() | self._parameter_names.keys()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Takes over more modules, which `param_group["params"]` names, with settings of their own."""
+        """Adds the modules in `param_group["params"]` to this optimizer, with the group's own settings."""
         for name in _UNSUPPORTED:
             if param_group.get(name) and name not in self.defaults:
-                raise ValueError(f"the servers' {self._kind.__name__} has no setting {name!r}")
+                raise ValueError(f"the servers' {self._settings_class.__name__} has no setting {name!r}")
         modules = _as_modules(param_group["params"])
-        tables, parameters = _tables(modules), _parameters(modules)
-        for rows in tables:
-            if rows.job is not self._job:
-                raise ValueError(f"table {rows.name!r} belongs to another job than this optimizer")
+        tables, parameters = _table_states(modules), _named_parameters(modules)
+        for state in tables:
+            if state.job is not self._job:
+                raise ValueError(f"table {state.name!r} belongs to another job than this optimizer")
         _refuse_ddp(parameters)
-        super().add_param_group(param_group | {"params": [rows.anchor for rows in tables] + list(parameters)})
+        super().add_param_group(param_group | {"params": [state.grad_holder for state in tables] + list(parameters)})
         settings = self._settings_of(self.param_groups[-1])
-        self._declared.append(settings)
-        self._steps.settle()
-        for rows in tables:
-            rows.own(settings)
-            self._tables[rows.anchor] = rows
+        self._declared_settings.append(settings)
+        self._coordinator.finish_pending_step()
+        for state in tables:
+            state.declare_with_optimizer(settings)
+            self._tables[state.grad_holder] = state
         for parameter, name in parameters.items():
-            self._names[parameter] = NameRegistry.of(self._job).name_parameter(name, parameter)
+            self._parameter_names[parameter] = NameRegistry.of(self._job).name_parameter(name, parameter)
             if parameter.requires_grad:
-                self._declare(parameter, settings)
+                self._declare_dense(parameter, settings)
         for module in {inner for root in modules for inner in root.modules()}:
             if parameters and (module in modules or next(module.parameters(recurse=False), None) is not None):
-                self._hooks.append(module.register_forward_pre_hook(Settle(self._steps), prepend=True))
-        self._steps.add(self)
-        self._steps.after_load()
+                self._hooks.append(module.register_forward_pre_hook(FinishStepHook(self._coordinator), prepend=True))
+        self._coordinator.register(self)
+        self._coordinator.pull_dense_parameters()
 
-    def _declare(self, parameter: torch.Tensor, settings: _settings.Optimizer) -> None:
+    def _declare_dense(self, parameter: torch.Tensor, settings: _settings.Optimizer) -> None:
         if parameter.numel():
-            self._dense[parameter] = self._job.tensor(
-                self._names[parameter],
+            self._dense_tensors[parameter] = self._job.tensor(
+                self._parameter_names[parameter],
                 optimizer=self._dense_settings(settings),
                 init=parameter.detach().cpu(),
                 consistency=self._consistency,
                 reduce=self._reduce,
             )
 
-    def _pushes(self, scale: torch.Tensor | None) -> list[PushPart]:
+    def _push_parts(self, scale: torch.Tensor | None) -> list[PushPart]:
         pushes = []
-        for group, declared in zip(self.param_groups, self._declared, strict=True):
+        for group, declared in zip(self.param_groups, self._declared_settings, strict=True):
             settings = self._settings_of(group)
             if settings != dataclasses.replace(declared, lr=settings.lr):
                 raise ValueError(
@@ -167,52 +173,53 @@ class Owner(torch.optim.Optimizer):
                 gradient = parameter.grad.to_dense().cpu()
                 if scale is not None:
                     gradient = gradient.float() / scale.cpu()
-                if rows := self._tables.get(parameter):
-                    pushes.append(rows.table._push_part(rows.ids.cpu(), gradient, settings.lr))
+                if state := self._tables.get(parameter):
+                    pushes.append(state.table._push_part(state.grad_ids.cpu(), gradient, settings.lr))
                 elif parameter.numel():
-                    # It was frozen until now.
-                    if parameter not in self._dense:
-                        self._declare(parameter, declared)
-                    pushes.append(self._dense[parameter]._push_part(gradient, settings.lr))
+                    # A parameter that was frozen when its group was added has not been declared yet.
+                    if parameter not in self._dense_tensors:
+                        self._declare_dense(parameter, declared)
+                    pushes.append(self._dense_tensors[parameter]._push_part(gradient, settings.lr))
         return pushes
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Sends the gradients in one round trip, and clears those of the tables.
+        """Pushes all gradients in one round trip, and clears the gradients of the tables.
 
-        The last optimizer of an iteration also ends the job's step, and pulls the dense parameters.
+        The last optimizer to step in an iteration also ends the job's step and pulls the dense parameters.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         if not self._has_stepped:
-            # The model may have been wrapped since this was made.
-            _refuse_ddp(self._names)
+            # The model may have been wrapped in DDP since this optimizer was created.
+            _refuse_ddp(self._parameter_names)
             self._has_stepped = True
-        self._steps.begin(self)
+        self._coordinator.before_push(self)
         if not getattr(self, "found_inf", 0):
-            self._job._native.push(self._pushes(getattr(self, "grad_scale", None)), None)
-        # `model.zero_grad()` cannot reach these.
-        for anchor in self._tables:
-            anchor.grad = None
-        self._steps.end(self)
+            self._job._native.push(self._push_parts(getattr(self, "grad_scale", None)), None)
+        # `model.zero_grad()` cannot reach the tables' gradients, so they are cleared here.
+        for grad_holder in self._tables:
+            grad_holder.grad = None
+        self._coordinator.after_push(self)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients. Those of tables are always dropped, since a zero would count as a push of its row."""
-        for anchor in self._tables:
-            anchor.grad = None
+        """Clears the gradients. A table's is always set to `None`, since zeros would count as a push to its rows."""
+        for grad_holder in self._tables:
+            grad_holder.grad = None
         super().zero_grad(set_to_none)
 
 
 def clip_grad_norm_(
     modules: Modules, max_norm: float, norm_type: float = 2.0, *, error_if_nonfinite: bool = False
 ) -> torch.Tensor:
-    """`torch.nn.utils.clip_grad_norm_` over the tables and the parameters of `modules`. Returns the norm before it.
+    """`torch.nn.utils.clip_grad_norm_` over the tables and the parameters of `modules`.
 
-    It clips this worker's gradient, before the servers combine it with the other workers'.
+    It clips this worker's gradient, before the servers combine it with those of the other workers. It returns the norm
+    before clipping.
     """
     found = _as_modules(modules)
-    tensors = [rows.anchor for rows in _tables(found)] + list(_parameters(found))
+    tensors = [state.grad_holder for state in _table_states(found)] + list(_named_parameters(found))
     tensors = [tensor for tensor in tensors if tensor.numel()]
     return torch.nn.utils.clip_grad_norm_(tensors, max_norm, norm_type, error_if_nonfinite)

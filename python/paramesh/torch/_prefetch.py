@@ -1,4 +1,4 @@
-"""Looking up the next batch while this one is computed."""
+"""`prefetch`, which pulls the rows of the next batch while the current batch is computed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 from torch import nn
 
 from paramesh._settings import Stale
-from paramesh.torch._modules import Collection, TableModule, arguments
-from paramesh.torch._rows import Flight, Lookup
+from paramesh.torch._modules import Collection, TableModule, forward_arguments
+from paramesh.torch._rows import BatchedPull, Lookup
 
 B = TypeVar("B")
 
 
-def _send(inputs: Mapping[nn.Module, Any]) -> dict[TableModule, Lookup]:
+def _start_lookups(inputs: Mapping[nn.Module, Any]) -> dict[TableModule, Lookup]:
     if not isinstance(inputs, Mapping):
         raise TypeError(f"prefetch's function must return {{module: input}}, but returned a {type(inputs).__name__}")
     wanted = {}
@@ -23,19 +23,20 @@ def _send(inputs: Mapping[nn.Module, Any]) -> dict[TableModule, Lookup]:
             wanted[module] = input
         else:
             raise TypeError(f"prefetch is for the modules of paramesh.torch, but was given {type(module).__name__}")
-    for table in (module._rows.table for module in wanted):
+    for table in (module._table_state.table for module in wanted):
         if table.consistency in ("sync", Stale(0)):
             raise ValueError(
                 f"table {table.name!r} allows no staleness, so its next rows do not exist yet; "
                 'prefetch needs consistency="async" or paramesh.Stale(1) and more'
             )
-    lookups = {module: module._lookup(arguments(input)[0]) for module, input in wanted.items()}
+    lookups = {module: module._lookup(forward_arguments(input)[0]) for module, input in wanted.items()}
     if lookups:
-        Flight(list(lookups.values()), for_next_step=True)
+        BatchedPull(list(lookups.values()), for_next_step=True)
     return lookups
 
 
-def _serve(batch: B, lookups: dict[TableModule, Lookup]) -> Iterator[B]:
+def _yield_with_lookups(batch: B, lookups: dict[TableModule, Lookup]) -> Iterator[B]:
+    """Yields `batch` once. The modules can use the prefetched `lookups` until the caller asks for the next batch."""
     for module, lookup in lookups.items():
         module._prefetched = lookup
     try:
@@ -46,18 +47,20 @@ def _serve(batch: B, lookups: dict[TableModule, Lookup]) -> Iterator[B]:
 
 
 def prefetch(batches: Iterable[B], inputs: Callable[[B], Mapping[nn.Module, Any]]) -> Iterator[B]:
-    """Yields `batches`, with the lookups of the next one already under way.
+    """Yields each batch, with the lookups of the following batch already sent.
 
-    The rows miss the update of the batch before theirs, so the tables must be `"async"`, or `Stale(n)` with `n` at
-    least 1, whose bound still holds. A module that is then called with other ids looks them up as usual.
+    Prefetched rows may miss the update from the preceding batch, so the tables must be `"async"`, or `Stale(n)` with
+    `n` at least 1. The staleness bound still holds. A module that is called with other ids than the prefetched ones
+    looks them up as usual.
 
     Args:
         batches: Any iterable, such as a `DataLoader`.
-        inputs: Gives for a batch `{module: input}`: what each module or collection will be called with.
+        inputs: A function from a batch to `{module: input}`, which says what each module or collection will be
+            called with.
     """
     ready: Iterable[B] = ()
     for batch in batches:
-        following = _serve(batch, _send(inputs(batch)))
+        following = _yield_with_lookups(batch, _start_lookups(inputs(batch)))
         yield from ready
         ready = following
     yield from ready

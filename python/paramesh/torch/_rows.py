@@ -1,4 +1,4 @@
-"""A table as torch sees it: its declaration, the lookup of its rows, and their gradients until the next step."""
+"""A worker's state for each table: its declaration, lookups of its rows, and their gradients until the next step."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from paramesh._errors import Refused
 from paramesh._job import Job
 from paramesh._settings import Consistency, Dtype, Init, Optimizer, Reduce, encode
 from paramesh._tables import PullPart, Table
-from paramesh.torch._steps import Steps, as_job
+from paramesh.torch._steps import StepCoordinator, as_job
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """All of a table's settings but its optimizer."""
+    """All of a table's settings except its optimizer, which is known only once an optimizer owns the module."""
 
     dim: int
     init: Init
@@ -31,37 +31,37 @@ class Declaration:
     min_count: int
 
     def encode(self, optimizer: Optimizer | None) -> str:
-        """The settings as the native module takes them. It raises if one is wrong."""
+        """Returns the settings as JSON for the native module, and raises if one of them is invalid."""
         lifetime = self.dtype, self.ttl, self.min_count
         return encode(optimizer, self.init, self.seed, self.consistency, self.reduce, *lifetime)
 
 
-class Rows:
-    """One table of one job. The modules that name it share this.
+class TableState:
+    """This worker's state for one table of one job. All modules with that table name share it.
 
-    `anchor` stands for the table among an optimizer's parameters. It has no values of its own, but its `grad` has a row
-    for each of `ids`, so torch's own code can unscale, clip and clear the gradient.
+    `grad_holder` is a placeholder that represents the table among an optimizer's parameters. It holds no weights, but
+    its `grad` has a row for each id in `grad_ids`, so torch's own code can unscale, clip and clear the gradient.
     """
 
     def __init__(self, job: Job, name: str, declaration: Declaration) -> None:
         self.job, self.name, self.declaration = job, name, declaration
-        self.steps = Steps.of(job)
+        self.coordinator = StepCoordinator.of(job)
         self.first_values: Floats | None = None
-        self.ids = torch.empty(0, dtype=torch.int64)
-        self.anchor = torch.empty(0, declaration.dim, dtype=torch.float32, requires_grad=True)
-        self.is_owned = False
+        self.grad_ids = torch.empty(0, dtype=torch.int64)
+        self.grad_holder = torch.empty(0, declaration.dim, dtype=torch.float32, requires_grad=True)
+        self.has_optimizer = False
         self._table: Table | None = None
 
     @staticmethod
-    def of(job: Job, name: str, declaration: Declaration) -> Rows:
-        """The one of that name, which is made if there is none."""
+    def of(job: Job, name: str, declaration: Declaration) -> TableState:
+        """Returns the state of the table `name`, and creates it if there is none or the table has been dropped."""
         known = NameRegistry.of(job).tables
-        rows = known.get(name)
-        if rows is None or (rows._table is not None and name not in job._known):
-            rows = known[name] = Rows(job, name, declaration)
-        if rows.declaration != declaration:
-            raise Refused(f"another module has table {name!r} as {rows.declaration}, not {declaration}")
-        return rows
+        state = known.get(name)
+        if state is None or (state._table is not None and name not in job._stores):
+            state = known[name] = TableState(job, name, declaration)
+        if state.declaration != declaration:
+            raise Refused(f"another module has table {name!r} as {state.declaration}, not {declaration}")
+        return state
 
     def _declare(self, optimizer: Optimizer | None) -> Table:
         wanted = self.declaration
@@ -69,19 +69,19 @@ class Rows:
         self._table, self.first_values = table, None
         return table
 
-    def own(self, optimizer: Optimizer) -> None:
-        """Declares the table with the optimizer that is to train it."""
+    def declare_with_optimizer(self, optimizer: Optimizer) -> None:
+        """Declares the table on the servers, with the optimizer that will train it."""
         try:
             self._declare(optimizer)
         except Refused as error:
-            if self._table is None or self.is_owned:
+            if self._table is None or self.has_optimizer:
                 raise
             raise Refused(f"{error}; make the optimizer before the module is first used") from None
-        self.is_owned = True
+        self.has_optimizer = True
 
     @property
     def table(self) -> Table:
-        """The table. Without an optimizer it is opened as it is, or else declared with the default one."""
+        """The table's handle. If no optimizer declared the table, this opens it, or declares it with `SGD()`."""
         if self._table is None:
             try:
                 table = self.job.table(self.name)
@@ -93,18 +93,19 @@ class Rows:
         return self._table
 
     def accumulate(self, ids: torch.Tensor, gradient: torch.Tensor) -> None:
-        """Adds the gradient of some distinct ids to that of the earlier backward passes."""
-        if not self.is_owned:
+        """Adds the gradient of some distinct ids to the gradient from earlier backward passes."""
+        if not self.has_optimizer:
             message = f"table {self.name!r} is not trained: give its module to an optimizer of paramesh.torch"
             warnings.warn(message, stacklevel=1)
             return
-        if (earlier := self.anchor.grad) is not None:
-            ids, places = torch.cat([self.ids.to(ids.device), ids]).unique(return_inverse=True)
+        if (earlier := self.grad_holder.grad) is not None:
+            ids, indices = torch.cat([self.grad_ids.to(ids.device), ids]).unique(return_inverse=True)
             both = torch.cat([earlier.to(ids.device), gradient])
-            gradient = both.new_zeros(len(ids), both.shape[1]).index_add_(0, places, both)
-        self.anchor.grad = None
-        self.anchor.data = gradient.new_zeros(()).expand(gradient.shape)
-        self.ids, self.anchor.grad = ids, gradient
+            gradient = both.new_zeros(len(ids), both.shape[1]).index_add_(0, indices, both)
+        self.grad_holder.grad = None
+        # torch requires a tensor and its gradient to have one shape. An expanded scalar matches, and takes no memory.
+        self.grad_holder.data = gradient.new_zeros(()).expand(gradient.shape)
+        self.grad_ids, self.grad_holder.grad = ids, gradient
 
 
 class NameRegistry:
@@ -112,7 +113,7 @@ class NameRegistry:
 
     def __init__(self) -> None:
         # A table's state refers to the job, so a strong reference here would keep the job from being collected.
-        self.tables: weakref.WeakValueDictionary[str, Rows] = weakref.WeakValueDictionary()
+        self.tables: weakref.WeakValueDictionary[str, TableState] = weakref.WeakValueDictionary()
         self._parameters: dict[str, weakref.ref[torch.Tensor]] = {}
 
     @staticmethod
@@ -149,72 +150,82 @@ def as_ids(ids: torch.Tensor) -> torch.Tensor:
 
 
 class Lookup:
-    """The distinct ids of one input to one table. `places` is the input, with each id replaced by its place there."""
+    """The distinct ids of one input to one table, and the pull of their rows.
 
-    def __init__(self, rows: Rows, ids: torch.Tensor, padding_idx: int | None) -> None:
-        self.rows = rows
-        self.ids, self.places = as_ids(ids).unique(return_inverse=True)
+    `indices` has the shape of the input, with each id replaced by its position in `ids`.
+    """
+
+    def __init__(self, state: TableState, ids: torch.Tensor, padding_idx: int | None) -> None:
+        self.state = state
+        self.ids, self.indices = as_ids(ids).unique(return_inverse=True)
         found = [] if padding_idx is None else (self.ids == padding_idx).nonzero().flatten().tolist()
-        self.padding_place: int | None = found[0] if found else None
-        self._flight: Flight | None = None
-        self._part = 0
+        self.padding_position: int | None = found[0] if found else None
+        self._pull: BatchedPull | None = None
+        self._first_part = 0
 
     @property
-    def is_sparse(self) -> bool:
-        """Whether backward may leave adding up each id's gradients to this class.
+    def allows_sparse_gradient(self) -> bool:
+        """Whether backward may produce a sparse gradient, and leave it to this class to add up repeated ids.
 
-        On a CPU that saves a sort. Elsewhere the order of the sum, and so its bits, would vary.
+        On a CPU that saves a sort. On other devices the order of the additions would vary, and so would the result.
         """
         return bool(self.ids.is_cpu)
 
     def parts(self) -> list[PullPart]:
-        """What to pull. The padding id is asked for again, since it reads as zeros unless it has a stored row."""
-        table, keys = self.rows.table, self.ids.cpu().numpy()
+        """Returns the requests to pull. A second one asks for the padding id, which is zeros unless it has a row."""
+        table, keys = self.state.table, self.ids.cpu().numpy()
         parts = [table._pull_part(keys, "init")[0]]
-        if self.padding_place is not None:
-            parts.append(table._pull_part(keys[self.padding_place], "zeros")[0])
+        if self.padding_position is not None:
+            parts.append(table._pull_part(keys[self.padding_position], "zeros")[0])
         return parts
 
-    def serves(self, ids: torch.Tensor) -> bool:
-        """Whether this lookup, which was sent early, is of `ids` and still fresh enough."""
-        assert self._flight is not None
-        is_fresh = self.rows.job.clock <= self._flight.clock + 1
-        return is_fresh and torch.equal(self.ids[self.places].to(ids.device), ids)
+    def is_valid_for(self, ids: torch.Tensor) -> bool:
+        """Returns whether this prefetched lookup is for `ids`, and was sent at most one step ago."""
+        assert self._pull is not None
+        is_fresh = self.state.job.clock <= self._pull.clock + 1
+        return is_fresh and torch.equal(self.ids[self.indices].to(ids.device), ids)
 
-    def weight(self, needs_gradient: bool, trains: bool) -> torch.Tensor:
-        """Waits for a row for each distinct id, on their device. If it `trains`, backward accumulates its gradient."""
-        assert self._flight is not None
-        pulled = self._flight.pending.wait(None)
-        values = pulled[self._part].reshape(-1, self.rows.declaration.dim)
-        if self.padding_place is not None:
-            values[self.padding_place] = pulled[self._part + 1]
+    def weight(self, needs_gradient: bool, is_training: bool) -> torch.Tensor:
+        """Waits for the pull, and returns a row for each distinct id, on the device of the ids.
+
+        With `needs_gradient` and `is_training`, backward adds the gradient of the result to the table's state.
+        """
+        assert self._pull is not None
+        pulled = self._pull.pending.wait(None)
+        values = pulled[self._first_part].reshape(-1, self.state.declaration.dim)
+        if self.padding_position is not None:
+            values[self.padding_position] = pulled[self._first_part + 1]
         weight = torch.from_numpy(values).to(self.ids.device)
         if needs_gradient:
             weight.requires_grad_()
-            if trains:
-                weight.register_post_accumulate_grad_hook(self._hand_over)
+            if is_training:
+                weight.register_post_accumulate_grad_hook(self._collect_gradient)
         return weight
 
-    def _hand_over(self, weight: torch.Tensor) -> None:
+    def _collect_gradient(self, weight: torch.Tensor) -> None:
+        """Moves the gradient of the pulled rows to the table's state, without the row of the padding id."""
         ids, gradient, weight.grad = self.ids, weight.grad, None
         assert gradient is not None
         if gradient.is_sparse:
             gradient = torch.zeros_like(weight).index_add_(0, gradient._indices()[0], gradient._values())
-        if self.padding_place is not None:
-            kept = ids != ids[self.padding_place]
+        if self.padding_position is not None:
+            kept = ids != ids[self.padding_position]
             ids, gradient = ids[kept], gradient[kept]
-        self.rows.accumulate(ids, gradient.detach())
+        self.state.accumulate(ids, gradient.detach())
 
 
-class Flight:
-    """Sends some lookups, at least one, in one round trip."""
+class BatchedPull:
+    """One round trip that pulls the rows of one or more lookups.
+
+    The constructor sends the request and attaches the pull to each lookup, so the caller need not keep the object.
+    """
 
     def __init__(self, lookups: Sequence[Lookup], *, for_next_step: bool = False) -> None:
-        rows = lookups[0].rows
-        rows.steps.settle()
+        state = lookups[0].state
+        state.coordinator.finish_pending_step()
         parts: list[PullPart] = []
         for lookup in lookups:
-            lookup._flight, lookup._part = self, len(parts)
+            lookup._pull, lookup._first_part = self, len(parts)
             parts += lookup.parts()
-        self.clock = rows.job.clock
-        self.pending = rows.job._native.start_pull(parts, for_next_step)
+        self.clock = state.job.clock
+        self.pending = state.job._native.start_pull(parts, for_next_step)

@@ -1,4 +1,4 @@
-"""When a job's clock ticks: once an iteration, however many optimizers there are."""
+"""Decides when a training iteration ends the job's step: once per iteration, however many optimizers there are."""
 
 from __future__ import annotations
 
@@ -12,73 +12,74 @@ from paramesh._tables import Tensor
 
 
 class StepParticipant(Protocol):
-    """What the end of a step needs from an optimizer."""
+    """What `StepCoordinator` needs from an optimizer."""
 
-    _dense: dict[torch.Tensor, Tensor]
+    _dense_tensors: dict[torch.Tensor, Tensor]
 
     def _owned_tensors(self) -> set[torch.Tensor]:
         """Returns a tensor for each table and each dense parameter that the optimizer owns."""
 
 
-class Steps:
-    """What the modules and optimizers of one job share.
+class StepCoordinator:
+    """Advances one job's clock for all its optimizers, and then pulls their dense parameters.
 
-    An iteration ends when every optimizer has stepped. If only some have, it ends as soon as the model is used, the
-    workers meet, or one of the optimizers steps again. After the tick, the dense parameters are pulled.
+    An iteration ends when every optimizer has stepped. If only some have stepped, the step is pending. A pending step
+    ends as soon as the model is used, the job calls `barrier` or `save`, or one of those optimizers steps again.
     """
 
     def __init__(self, job: Job) -> None:
-        # The job holds this, so everything that leads back to the job is held weakly.
-        self._job = job._native
-        self._owners: weakref.WeakSet[StepParticipant] = weakref.WeakSet()
-        self._stepped: set[int] = set()
-        self._clock = job.clock
+        # The job holds this object, so a strong reference back to the job, even through an optimizer, would be a cycle.
+        self._native_job = job._native
+        self._optimizers: weakref.WeakSet[StepParticipant] = weakref.WeakSet()
+        self._stepped_ids: set[int] = set()
+        self._pulled_clock = job.clock
 
     @staticmethod
-    def of(job: Job) -> Steps:
-        """The one that belongs to `job`."""
+    def of(job: Job) -> StepCoordinator:
+        """Returns the coordinator of `job`, and creates it on first use."""
         job = as_job(job)
-        if not isinstance(job._follower, Steps):
-            job._follower = Steps(job)
-        return job._follower
+        if not isinstance(job._step_driver, StepCoordinator):
+            job._step_driver = StepCoordinator(job)
+        return job._step_driver
 
-    def add(self, owner: StepParticipant) -> None:
-        """Iterations wait for `owner` from now on, and no longer for an optimizer that it replaces."""
-        for other in list(self._owners):
-            if other is not owner and other._owned_tensors() & owner._owned_tensors():
-                self._owners.discard(other)
-        self._owners.add(owner)
+    def register(self, optimizer: StepParticipant) -> None:
+        """Makes iterations wait for `optimizer`, and no longer for others that own any of the same tensors."""
+        for other in list(self._optimizers):
+            if other is not optimizer and other._owned_tensors() & optimizer._owned_tensors():
+                self._optimizers.discard(other)
+        self._optimizers.add(optimizer)
 
-    def begin(self, owner: StepParticipant) -> None:
-        """`owner` is about to push."""
-        if id(owner) in self._stepped or self._clock != self._job.clock():
-            self.settle()
+    def before_push(self, optimizer: StepParticipant) -> None:
+        """Ends the previous iteration first, if `optimizer` stepped in it or the job's clock has moved."""
+        if id(optimizer) in self._stepped_ids or self._pulled_clock != self._native_job.clock():
+            self.finish_pending_step()
 
-    def end(self, owner: StepParticipant) -> None:
-        """`owner` has pushed, or has been told to skip this iteration."""
-        self._stepped.add(id(owner))
-        if all(id(other) in self._stepped for other in self._owners):
-            self.settle()
+    def after_push(self, optimizer: StepParticipant) -> None:
+        """Records that `optimizer` has pushed or skipped its push, and ends the step if it was the last to do so."""
+        self._stepped_ids.add(id(optimizer))
+        if all(id(other) in self._stepped_ids for other in self._optimizers):
+            self.finish_pending_step()
 
-    def settle(self) -> None:
-        """Ends the iteration if any optimizer has stepped in it, and brings the dense parameters up to the clock."""
-        if self._stepped and self._clock == self._job.clock():
-            self._job.step(None)
-        self._stepped.clear()
-        if self._clock != self._job.clock():
-            self.after_load()
+    def finish_pending_step(self) -> None:
+        """Ends the step if any optimizer has stepped in it, and pulls the dense parameters if the clock has moved."""
+        if self._stepped_ids and self._pulled_clock == self._native_job.clock():
+            self._native_job.step(None)
+        self._stepped_ids.clear()
+        if self._pulled_clock != self._native_job.clock():
+            self.pull_dense_parameters()
 
-    def after_load(self) -> None:
-        """Pulls every dense parameter, in one round trip."""
-        self._stepped.clear()
-        clock = self._job.clock()
-        dense = [pair for owner in self._owners for pair in owner._dense.items()]
+    def pull_dense_parameters(self) -> None:
+        """Overwrites every dense parameter with the servers' values, in one round trip, and starts a new iteration."""
+        self._stepped_ids.clear()
+        clock = self._native_job.clock()
+        dense = [pair for optimizer in self._optimizers for pair in optimizer._dense_tensors.items()]
         if dense:
-            pulled = self._job.pull([tensor._pull_part()[0] for _, tensor in dense], None)
+            pulled = self._native_job.pull([tensor._pull_part()[0] for _, tensor in dense], None)
             for (parameter, _), values in zip(dense, pulled, strict=True):
-                # Through `data`, so that a graph that is still alive, and whose weights did not move, stays valid.
+                # A write through `data` leaves autograd's version counter alone, so a graph that is still alive can
+                # run backward. That is correct as long as its weights did not change.
                 parameter.data.copy_(torch.from_numpy(values).view(parameter.shape))
-        self._clock = clock
+        self._pulled_clock = clock
 
 
 def as_job(job: object) -> Job:
@@ -88,15 +89,22 @@ def as_job(job: object) -> Job:
     return job
 
 
-class Settle:
-    """A forward pre-hook that settles the job's step. A copy does nothing, as no optimizer owns a copied model."""
+class FinishStepHook:
+    """A forward pre-hook that ends a pending step, so that the layer computes with up-to-date parameters.
 
-    def __init__(self, steps: Steps | None = None) -> None:
-        self._steps = steps
+    A copied or unpickled hook does nothing, because no optimizer owns the copy of a model.
+    """
+
+    def __init__(self, coordinator: StepCoordinator | None = None) -> None:
+        self._coordinator = coordinator
 
     def __call__(self, module: torch.nn.Module, inputs: Any) -> None:
-        if self._steps is not None:
-            self._steps.settle()
+        if self._coordinator is not None:
+            self._coordinator.finish_pending_step()
 
-    def __reduce__(self) -> tuple[type[Settle], tuple[()]]:
-        return Settle, ()
+    def __reduce__(self) -> tuple[type[FinishStepHook], tuple[()]]:
+        return FinishStepHook, ()
+
+
+# Models that were saved with `torch.save(model)` may refer to the hook by this name.
+Settle = FinishStepHook

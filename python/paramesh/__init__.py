@@ -11,8 +11,9 @@ The PyTorch modules and optimizers are in `paramesh.torch`, the only part of the
 """
 
 from paramesh import _native
+from paramesh._admin import Admin
 from paramesh._checkpoints import Checkpoint, export, load
-from paramesh._cluster import Admin, LocalCluster, local
+from paramesh._cluster import LocalCluster, local
 from paramesh._errors import DataLost, Error, Evicted, OutcomeUnknown, PartialPush, Refused, Timeout
 from paramesh._job import Job, connect
 from paramesh._settings import FTRL, SGD, Adagrad, Adam, Constant, Normal, RowwiseAdagrad, Stale, Uniform, Zeros

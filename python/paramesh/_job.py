@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from paramesh import _native
+from paramesh._admin import Admin
 from paramesh._arrays import Floats, as_array, as_count, as_floats, as_names
 from paramesh._checkpoints import Checkpoint, Url, checkpoint
 from paramesh._errors import Error
@@ -49,8 +50,12 @@ class ClusterHandle(Protocol):
         """The scheduler's `host:port`."""
 
     @property
-    def admin(self) -> Any:
-        """The cluster's `paramesh.Admin`."""
+    def http_address(self) -> str | None:
+        """The `host:port` at which the scheduler serves HTTP, if it does."""
+
+    @property
+    def admin(self) -> Admin:
+        """The operator's handle on the cluster."""
 
     def connect(self, rank: int) -> Job:
         """Joins the cluster as the worker of `rank`."""

@@ -1,3 +1,4 @@
+import http.client
 import json
 import struct
 
@@ -200,3 +201,11 @@ def test_a_job_that_has_left_takes_no_calls(pair):
     pair[0].finish()
     with pytest.raises(paramesh.Error, match="has left"):
         table.pull([1])
+
+
+def test_a_local_cluster_serves_metrics_only_when_asked():
+    with paramesh.LocalCluster() as quiet, paramesh.LocalCluster(http="127.0.0.1:0") as cluster:
+        assert quiet.http_address is None
+        connection = http.client.HTTPConnection(cluster.http_address)
+        connection.request("GET", "/metrics")
+        assert b"paramesh_restarts_total 0" in connection.getresponse().read()

@@ -50,7 +50,14 @@ class Cluster:
             flags = f"--scheduler={self.address} --listen={self.network.hosts[node]}:7500 --node-id={node}"
             command = [*PARAMESH, "server", *flags.split()]
         else:
-            command = [sys.executable, "-m", "tests.soak.worker", self.address, str(WORKERS.index(node)), str(self.directory)]
+            command = [
+                sys.executable,
+                "-m",
+                "tests.soak.worker",
+                self.address,
+                str(WORKERS.index(node)),
+                str(self.directory),
+            ]
         with (self.directory / f"{node}.log").open("a") as log:
             # No node outlives this process, even if it is killed.
             command = [*self.network.inside(node), "setpriv", "--pdeathsig=KILL", *command]

@@ -30,7 +30,7 @@ mod _native {
     #[pymodule_export]
     use super::table::{Items, Store};
     #[pymodule_export]
-    use super::wait::Pending;
+    use super::wait::PyPending;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -26,6 +26,7 @@ impl Activity {
                 Request::Ping => "ping",
                 Request::Write(_) => "write",
                 Request::Read(_) => "read",
+                Request::Cancel { .. } => "cancel",
                 Request::Replicate(_) => "replicate",
             },
             Some(Event::Message(_, Message::FromShard(_))) => "reply",

@@ -11,14 +11,14 @@ use paramesh_messages::{
     Answer, Ask, Endpoint, Error, Heartbeat, Identity, Message, Notice, Rank, Registration, Result, ShardReport,
     Upcall, View, list,
 };
-use paramesh_protocol::probe::{Branch, reached};
+use paramesh_protocol::probe::{Branch, Queue, reached};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
 use crate::link::OwnedLink;
 use crate::supervision::{Base, actor};
 use crate::worker::Meter;
-use crate::{Closure, Envelope, Event, ParameterShard, SupervisedActor, WorkerClient};
+use crate::{Caller, Closure, Envelope, Event, ParameterShard, SupervisedActor, WorkerClient};
 
 /// Stands in for the cluster's heartbeat timeout until a view has told it.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(3);
@@ -76,6 +76,8 @@ pub struct ReportToAgent {
 
 pub struct Question {
     pub ask: Ask,
+    /// How long the scheduler may be silent, if that is less than the agent's patience.
+    pub timeout: Option<Duration>,
     pub reply: oneshot::Sender<Result<Answer>>,
 }
 
@@ -156,10 +158,16 @@ impl SupervisedActor for NodeAgent {
         }
         self.check_drain();
         self.questions.retain(|_, (question, _)| !question.reply.is_closed());
-        while let Some(entry) = self.questions.first_entry().filter(|entry| unanswered(entry.get().1)) {
-            let (question, _) = entry.remove();
-            let _ = question.reply.send(Err(self.unreachable(patience)));
+        // Between two heartbeats, even a healthy scheduler says nothing.
+        let least = if self.welcomed { 2 * (self.view.settings.heartbeat_interval() + tick) } else { tick };
+        let limit = |question: &Question| question.timeout.map_or(patience, |timeout| timeout.max(least).min(patience));
+        let overdue =
+            self.questions.extract_if(.., |_, (question, since)| now > heard_at.max(*since) + limit(question));
+        for (_, (question, _)) in Vec::from_iter(overdue) {
+            let error = self.unreachable(limit(&question));
+            let _ = question.reply.send(Err(error));
         }
+        self.base.world.audit(&|| vec![(Queue::Questions, self.questions.len())]);
     }
 }
 
@@ -183,10 +191,16 @@ impl NodeAgent {
         let ready = self.reports.iter().all(Option::is_some);
         if ready && self.link.is_none() && self.dialed_at != Some(self.base.now) {
             let inbox = self.base.address.clone().recipient();
-            self.link = Some(OwnedLink(self.base.world.dial(&self.base.setup.scheduler, inbox)));
+            let caller = if self.is_newcomer() { Caller::Newcomer } else { Caller::Member };
+            self.link = Some(OwnedLink(self.base.world.dial(&self.base.setup.scheduler, caller, inbox)));
             self.dialed_at = Some(self.base.now);
             self.register();
         }
+    }
+
+    /// Whether it is a worker or an observer that has yet to be let in. Servers and operators count as members.
+    fn is_newcomer(&self) -> bool {
+        self.base.setup.client.is_some() && self.cluster.is_none()
     }
 
     fn lose_link(&mut self, closure: Closure) {
@@ -229,6 +243,7 @@ impl NodeAgent {
             urgent,
             clock: self.base.setup.clock.load(Ordering::Relaxed),
             traffic: self.meter.totals(),
+            shortages: self.base.world.shortages(),
             shards: self.endpoints(),
             reports: reports.map(|last| last.report.clone()).collect(),
         }));
@@ -245,6 +260,12 @@ impl NodeAgent {
                 self.base
                     .exit
                     .finish(Err(Error::Refused(format!("cannot use the scheduler at {scheduler}: {reason}"))));
+            }
+            Event::Closed(_, Closure::Shortage(reason)) if self.is_newcomer() => {
+                let scheduler = &self.base.setup.scheduler;
+                self.base
+                    .exit
+                    .finish(Err(Error::Refused(format!("cannot connect to the scheduler at {scheduler}: {reason}"))));
             }
             Event::Closed(_, closure) => self.lose_link(closure),
             Event::Message(_, message) => {

@@ -1,5 +1,7 @@
 //! How any thread of a process puts questions to the scheduler, through the node's agent.
 
+use std::time::Duration;
+
 use actix::Addr;
 use paramesh_messages::{Answer, Ask, Error, Result, Status};
 use tokio::sync::oneshot;
@@ -45,9 +47,14 @@ impl ControlHandle {
     }
 
     pub async fn ask(&self, ask: Ask) -> Result<Answer> {
+        self.ask_within(ask, None).await
+    }
+
+    /// Gives up once the scheduler has been silent for `timeout`. One that is there may take longer to answer.
+    pub async fn ask_within(&self, ask: Ask, timeout: Option<Duration>) -> Result<Answer> {
         self.check()?;
         let (reply, answer) = oneshot::channel();
-        self.agent.do_send(Envelope(Question { ask, reply }));
+        self.agent.do_send(Envelope(Question { ask, timeout, reply }));
         self.guard(answer).await?
     }
 
@@ -55,8 +62,8 @@ impl ControlHandle {
         self.ask(ask).await.map(drop)
     }
 
-    pub async fn status(&self) -> Result<Status> {
-        match self.ask(Ask::Status).await? {
+    pub async fn status(&self, timeout: Option<Duration>) -> Result<Status> {
+        match self.ask_within(Ask::Status, timeout).await? {
             Answer::Status(status) => Ok(*status),
             other => Err(unexpected(&other)),
         }

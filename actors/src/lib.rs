@@ -29,4 +29,4 @@ pub use scheduler::Scheduler;
 pub use shard::ParameterShard;
 pub use supervision::{Crash, Envelope, Exit, MAX_ATTEMPTS, Mailbox, SupervisedActor, mailbox, supervise};
 pub use worker::WorkerClient;
-pub use world::{MemoryStore, Priority, SpareJob, StateStore, World};
+pub use world::{Caller, MemoryStore, Priority, SpareJob, StateStore, World};

@@ -40,6 +40,8 @@ pub enum Closure {
     Refused,
     /// The other end can never be talked to.
     Incompatible(String),
+    /// One of the two ends has run out of something that a connection needs.
+    Shortage(String),
     Broken(String),
 }
 
@@ -104,7 +106,7 @@ impl fmt::Display for Closure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Closure::Refused => f.write_str("connection refused"),
-            Closure::Incompatible(reason) | Closure::Broken(reason) => f.write_str(reason),
+            Closure::Incompatible(reason) | Closure::Shortage(reason) | Closure::Broken(reason) => f.write_str(reason),
         }
     }
 }

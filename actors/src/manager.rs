@@ -11,7 +11,7 @@ use paramesh_protocol::control::{Membership, MembershipEffect, NodeEvent, Probe,
 use crate::link::OwnedLink;
 use crate::scheduler::{FromManager, ToManager};
 use crate::supervision::{Base, actor};
-use crate::{Closure, Envelope, Event, Scheduler, SupervisedActor};
+use crate::{Caller, Closure, Envelope, Event, Scheduler, SupervisedActor};
 
 pub struct NodeManager {
     base: Base<Self>,
@@ -102,7 +102,8 @@ impl NodeManager {
                 MembershipEffect::Send(link, notice) => _ = self.links.get(&link).inspect(|link| link.send(notice)),
                 MembershipEffect::Close(link) => drop(self.links.remove(&link)),
                 MembershipEffect::StartProbe(probe, shard) => {
-                    let link = self.base.world.dial(&shard.address, self.base.address.clone().recipient());
+                    let link =
+                        self.base.world.dial(&shard.address, Caller::Member, self.base.address.clone().recipient());
                     link.send(Message::ToShard { to: shard.id, epoch: Epoch::default(), request: Request::Ping });
                     self.probes.insert(link.id(), (OwnedLink(link), probe));
                 }

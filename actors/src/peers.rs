@@ -5,16 +5,17 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
-use paramesh_messages::{Health, Message, Rank, Reply, Request, ShardId, View};
+use paramesh_messages::{Health, Message, Rank, Reply, Request, Room, ShardId, View};
 use paramesh_protocol::LinkId;
 use paramesh_protocol::probe::{Branch, reached};
 use paramesh_protocol::shard::Outgoing;
 
 use crate::link::OwnedLink;
-use crate::{Closure, Inbox, Link, World};
+use crate::{Caller, Closure, Inbox, Link, World};
 
 pub struct Peers {
     world: Rc<dyn World>,
+    pub caller: Caller,
     inbox: Inbox,
     peers: BTreeMap<ShardId, Peer>,
     by_link: BTreeMap<LinkId, ShardId>,
@@ -36,7 +37,8 @@ pub struct Peer {
     pub waiting_for: Vec<Rank>,
     /// The sizes of the replication frames that it has not answered.
     pub unanswered: VecDeque<usize>,
-    pub full: bool,
+    /// What a backup last said that it can take.
+    pub room: Room,
 }
 
 #[derive(Default)]
@@ -55,8 +57,8 @@ impl Peer {
 }
 
 impl Peers {
-    pub fn new(world: Rc<dyn World>, inbox: Inbox) -> Peers {
-        Peers { world, inbox, peers: BTreeMap::new(), by_link: BTreeMap::new() }
+    pub fn new(world: Rc<dyn World>, caller: Caller, inbox: Inbox) -> Peers {
+        Peers { world, caller, inbox, peers: BTreeMap::new(), by_link: BTreeMap::new() }
     }
 
     pub fn get(&self, shard: ShardId) -> Option<&Peer> {
@@ -72,7 +74,7 @@ impl Peers {
         if let State::Idle = peer.state {
             peer.state = match view.shard(to).filter(|shard| shard.health != Health::Gone) {
                 Some(shard) => {
-                    let link = self.world.dial(&shard.address, self.inbox.clone());
+                    let link = self.world.dial(&shard.address, self.caller, self.inbox.clone());
                     self.by_link.insert(link.id(), to);
                     State::Open(OwnedLink(link))
                 }

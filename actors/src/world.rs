@@ -10,6 +10,8 @@ use futures_util::future::LocalBoxFuture;
 use paramesh_formats::Storage;
 use paramesh_messages::{Result, Stacks};
 use paramesh_protocol::Limits;
+use paramesh_protocol::probe::Queue;
+use paramesh_protocol::shard::Headroom;
 
 use crate::{Activity, Inbox, Link};
 
@@ -18,7 +20,18 @@ pub trait World {
     fn limits(&self) -> Limits;
     fn random(&self) -> u64;
     /// Returns at once. Messages queue until the link is up, and a failure arrives as [`crate::Event::Closed`].
-    fn dial(&self, address: &str, inbox: Inbox) -> Link;
+    fn dial(&self, address: &str, caller: Caller, inbox: Inbox) -> Link;
+
+    /// How far this process is from each of the system's limits on memory.
+    fn headrooms(&self) -> Vec<Headroom>;
+
+    /// What this process has run out of, other than memory for rows. Each goes on from a node's name to make a sentence.
+    fn shortages(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Lets the simulator check an actor's queues against their bounds. Elsewhere `sizes` is never called.
+    fn audit(&self, _sizes: &dyn Fn() -> Vec<(Queue, usize)>) {}
     fn storage(&self, url: &str) -> Result<Rc<dyn Storage>>;
 
     /// How long an actor that has just had a tick waits for the next. It is no longer than [`Limits::tick`].
@@ -40,6 +53,14 @@ pub trait World {
     }
 }
 
+/// Who dials. A node that is short of file descriptors keeps its last ones for the cluster's members.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Caller {
+    /// A worker that is still joining, or an observer.
+    Newcomer,
+    Member,
+}
+
 pub type SpareJob = Box<dyn FnOnce() + Send>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,7 +74,7 @@ pub enum Priority {
 pub trait StateStore {
     fn load(&self) -> LocalBoxFuture<'static, Result<Option<Bytes>>>;
     /// Replaces the state, whole and durably. `Error::Evicted` means that another scheduler owns the store now;
-    /// any other failure is tried again.
+    /// any other failure is tried again. `Error::Refused` means that something has run out, such as the disk.
     fn save(&self, state: Bytes) -> LocalBoxFuture<'static, Result<()>>;
 }
 

@@ -6,4 +6,4 @@
 pub mod checkpoint;
 mod storage;
 
-pub use storage::{Check, FileWriter, Storage};
+pub use storage::{Check, FileStat, FileWriter, Storage};

@@ -118,20 +118,26 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(len: usize) -> Buffer {
+        Buffer::try_new(len).unwrap_or_else(|| std::alloc::handle_alloc_error(std::alloc::Layout::new::<u64>()))
+    }
+
+    /// For a length that a peer has chosen. It is `None` if the system does not have that much memory.
+    pub fn try_new(len: usize) -> Option<Buffer> {
         // Zeroed allocations are mapped lazily, so a length that a peer merely claims costs no memory.
-        let allocate = |bytes: usize| vec![0u64; (bytes + LINE_BYTES).div_ceil(8)];
+        let allocate =
+            |bytes: usize| bytemuck::allocation::try_zeroed_vec::<u64>((bytes + LINE_BYTES).div_ceil(8)).ok();
         let (words, home) = if POOLED_BYTES.contains(&len) {
             let power = len.next_power_of_two().ilog2() as usize;
             let home = POOL.with(|pool| Arc::clone(pool));
             let mut pool = home.lock().unwrap_or_else(PoisonError::into_inner);
             let reused = pool.by_power[power].pop().inspect(|_| pool.bytes -= 1 << power);
             drop(pool);
-            (reused.unwrap_or_else(|| allocate(1 << power)), Some((home, power)))
+            (reused.or_else(|| allocate(1 << power))?, Some((home, power)))
         } else {
-            (allocate(len), None)
+            (allocate(len)?, None)
         };
         let start = words.as_ptr().addr().wrapping_neg() % LINE_BYTES;
-        Buffer { words, range: start..start + len, home }
+        Some(Buffer { words, range: start..start + len, home })
     }
 
     pub fn truncate(&mut self, len: usize) {

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    DataGeneration, Declaration, Epoch, Error, Holder, Member, PartitionId, Rank, Result, SaveId, ShardId, Stacks,
-    Status, Step, TableDef, TableId, Traffic,
+    DataGeneration, Declaration, Epoch, Error, Holder, Member, MemoryBound, PartitionId, Rank, Result, Room, SaveId,
+    ShardId, Stacks, Status, Step, TableDef, TableId, Traffic,
 };
 
 /// The most that a worker may store in a checkpoint as its own `state`.
@@ -120,6 +120,8 @@ pub struct Heartbeat {
     pub clock: Step,
     /// A worker's pulls and pushes.
     pub traffic: [Traffic; 2],
+    /// What its process has run out of, other than memory for rows. Each goes on from the node's name to make a sentence.
+    pub shortages: Vec<String>,
     pub shards: Vec<Endpoint>,
     pub reports: Vec<ShardReport>,
 }
@@ -133,6 +135,18 @@ pub struct ShardReport {
     /// Which partitions it is about.
     pub data_generation: DataGeneration,
     pub bytes: u64,
+    /// What it can take besides those `bytes`, and besides what its server's other shards have.
+    pub room: Room,
+    /// Whether its process has used up half of the margin that it keeps below the system's limits.
+    pub is_exhausted: bool,
+    /// What a new copy would take of each partition that it is primary of. Empty partitions are left out.
+    pub partition_bytes: Vec<(PartitionId, u64)>,
+    /// The copies that the view gives it, and that it does not have whole yet.
+    pub unfilled: Vec<PartitionId>,
+    /// The copies that it has no memory for, or cannot read. It takes nothing more for them.
+    pub declined: Vec<(PartitionId, Holder)>,
+    /// The shards, itself or its backups, that have no room for the writes that it is being sent.
+    pub full: Vec<(ShardId, MemoryBound)>,
     /// Rows in all its copies.
     pub rows: u64,
     /// Rows in the partitions that it is primary of.
@@ -176,6 +190,8 @@ pub struct SavedFile {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Ask {
     Status,
+    /// The worker has reached all the servers. From now on, losing it counts as losing a worker of the job.
+    Joined,
     Open(String),
     Declare(Declaration),
     /// The creator has written the table's first values.
@@ -273,4 +289,7 @@ pub struct CheckpointInfo {
     /// The size of its own files, without those of its bases.
     pub bytes: u64,
     pub states: BTreeMap<Rank, String>,
+    /// The job that saved it, if that is not the one that has loaded it.
+    #[serde(default)]
+    pub other_job: Option<String>,
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Blob, Config, Epoch, Error, Member, PartitionId, Rank, ReplicaId, Result, SaveId, ShardId, Step, TableId, Term,
+    Blob, Config, Epoch, Error, Member, PartitionId, Rank, ReplicaId, Result, Room, SaveId, ShardId, Step, TableId,
+    Term,
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -13,6 +14,11 @@ pub enum Request {
     Ping,
     Write(Vec<(PartitionId, Write)>),
     Read(Vec<Read>),
+    /// The reads of this chunk in these partitions were given up on. Those that still wait are answered with an error.
+    Cancel {
+        chunk: u64,
+        partitions: Vec<PartitionId>,
+    },
     /// Always answered by one [`Reply::Matched`].
     Replicate(Vec<Replicated>),
 }
@@ -28,8 +34,8 @@ pub enum Reply {
     Read(Vec<(ReadId, Result<Blob>)>),
     Matched {
         copies: Vec<Matched>,
-        /// Whether the backup's server is at its memory limit.
-        full: bool,
+        /// What the backup can take besides the entries that it has.
+        room: Room,
     },
     /// Some requests were dropped, because the placement had changed by this epoch.
     Moved(Epoch),
@@ -143,6 +149,8 @@ pub enum Query {
     Scan { table: TableId, from: u64 },
     /// The answer is this rank's clock, as a `u64`.
     Clock(Rank),
+    /// Takes the place of a read that there was no memory to receive.
+    Refuse(Box<Error>),
 }
 
 /// One step in a partition's history. Copies that apply the same entries hold the same bits (SAME).
@@ -151,6 +159,8 @@ pub struct Entry {
     /// The term of the primary that numbered it.
     pub term: Term,
     pub command: Command,
+    /// The most memory that applying it adds. Each copy reserves that much from when it has the entry (ROOM).
+    pub growth_bytes: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -226,6 +236,12 @@ impl Op {
     }
 }
 
+impl Command {
+    pub fn blob(&self) -> Option<&Blob> {
+        if let Command::Write(write) = self { write.op.blob() } else { None }
+    }
+}
+
 impl ReplicationItem {
     fn blob_mut(&mut self) -> Option<&mut Blob> {
         match self {
@@ -262,7 +278,7 @@ impl Query {
 impl Request {
     pub(crate) fn for_each_blob(&mut self, visit: &mut impl FnMut(&mut Blob)) {
         match self {
-            Request::Ping => {}
+            Request::Ping | Request::Cancel { .. } => {}
             Request::Write(writes) => writes.iter_mut().filter_map(|(_, write)| write.op.blob_mut()).for_each(visit),
             Request::Replicate(items) => items.iter_mut().filter_map(|item| item.item.blob_mut()).for_each(visit),
             Request::Read(reads) => {

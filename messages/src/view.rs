@@ -125,6 +125,11 @@ impl Config {
         }
     }
 
+    /// Fails if a table's declaration is not one that the scheduler would have accepted.
+    pub fn check(&self) -> Result<()> {
+        self.tables.iter().try_for_each(|def| def.declared.check())
+    }
+
     pub fn named(&self, name: &str) -> Option<&Arc<TableDef>> {
         self.tables.iter().find(|def| def.declared.name == name)
     }
@@ -190,6 +195,11 @@ impl View {
 
     pub fn is_lost(&self, placement: &Placement) -> bool {
         placement.copies.iter().all(|copy| self.health(copy.shard) == Health::Gone)
+    }
+
+    /// Whether all of a partition's complete copies are on servers that are leaving, so that a new one would be its last.
+    pub fn is_leaving(&self, placement: &Placement) -> bool {
+        placement.copies.iter().all(|copy| self.shard(copy.shard).is_some_and(|shard| shard.draining))
     }
 
     /// The error for a call that needs a lost partition.

@@ -8,9 +8,9 @@ use bincode::config::{self, Config};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Blob, Message};
+use crate::{Blob, Error, Message, Op, Query, Request};
 
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 pub const ALIGNMENT: usize = 64;
 pub const PREFIX_BYTES: usize = 8;
 pub const MAX_HEADER_BYTES: usize = 64 << 20;
@@ -106,6 +106,26 @@ pub fn read_frame(header: &[u8], payload: &Blob) -> Result<Message, WireError> {
         offset += blob.wire_len();
     });
     Ok(message)
+}
+
+/// Reads a frame whose payload there was no memory for. Its writes and reads are replaced by ones that `refusal` answers.
+/// It is `None` for a frame of any other kind.
+pub fn read_refused_frame(header: &[u8], refusal: &Error) -> Result<Option<Message>, WireError> {
+    let mut message: Message = decode::<_, MAX_HEADER_BYTES>(header)?;
+    match &mut message {
+        Message::ToShard { request: Request::Write(writes), .. } => {
+            // The end of a step has a payload too, and must not be refused.
+            if !writes.iter().all(|(_, write)| matches!(write.op, Op::Rows(..))) {
+                return Ok(None);
+            }
+            writes.iter_mut().for_each(|(_, write)| write.op = Op::Refuse(Box::new(refusal.clone())));
+        }
+        Message::ToShard { request: Request::Read(reads), .. } => {
+            reads.iter_mut().for_each(|read| read.query = Query::Refuse(Box::new(refusal.clone())))
+        }
+        _ => return Ok(None),
+    }
+    Ok(Some(message))
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! What the simulator needs to judge itself: counts of rare branches, and bugs that it can plant.
+//! What the simulator needs to judge itself: counts of rare branches, and bugs that it can plant, and the
+//! queues whose size it checks.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -21,12 +22,16 @@ listed!(
         AcknowledgedEarly,
         ActorRestarted,
         BacklogFull,
+        BackupDeclined,
+        BudgetWaitTimedOut,
         CheckpointCutAtTick,
         CheckpointDelta,
         CheckpointFailed,
         CheckpointRetried,
         CopyBeforeWrite,
+        CopyDeclined,
         CopyFilled,
+        CopyRedirected,
         DuplicateWrite,
         EndedMemberWrote,
         EntryReplaced,
@@ -34,16 +39,19 @@ listed!(
         Handover,
         HeldCompacted,
         HeldForView,
+        LastCopyPassedTheFlag,
         LeaseReturned,
         LinkBanned,
         OperationWaited,
         Panicked,
         PeerRedialed,
         PromotedWithTail,
+        ReadCancelled,
         RemovedKeysForgotten,
         RequestMoved,
         RestoreRetried,
         Restored,
+        RowsCompacted,
         RowsSwept,
         ScaleOutRolledBack,
         SchedulerRecovered,
@@ -55,7 +63,9 @@ listed!(
         UnfinishedCopyDropped,
         ViewFromPeer,
         WriteAbandoned,
+        WriteRedirected,
         WriteRefused,
+        WriteRefusedForMemory,
     }
 );
 
@@ -71,8 +81,33 @@ listed!(
         MoveWithoutOptimizerState,
         MoveWithoutMemberRecords,
         SumInArrivalOrder,
+        NoReservation,
+        CopyPassesTheFlag,
+        BackupTakesAnything,
+        ReadOutlivesItsTimeout,
+        TimeoutFreesTheBudget,
     }
 );
+
+/// Something that holds requests or answers while they wait. The simulator checks each against its bound (BOUND).
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Queue {
+    /// The bytes of one worker's writes that a shard has not answered, and of its reads that wait there. The largest is
+    /// left out, since a call that is larger than the budget goes alone.
+    WorkerRequests,
+    /// The same, for the requests that wait for the shard to get their sender's view.
+    HeldForView,
+    /// The bytes of the pushes that a shard has acknowledged and not applied, but for the last.
+    EarlyAcknowledged,
+    /// The bytes of the old rows that wait for a checkpoint's storage.
+    CheckpointBacklog,
+    /// The bytes that a primary has sent to one backup, and not had confirmed.
+    Unconfirmed,
+    /// The chunks that a worker has sent and not had answered.
+    SentChunks,
+    /// The questions that one node has asked and not had answered.
+    Questions,
+}
 
 thread_local! {
     static REACHED: RefCell<BTreeMap<Branch, u64>> = const { RefCell::new(BTreeMap::new()) };

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use paramesh_actors::agent::AgentSetup;
+use paramesh_actors::worker::passed;
 use paramesh_actors::{ControlHandle, mailbox, unexpected};
 use paramesh_messages::{Answer, Ask, Purpose, Role};
 
 use crate::background::sleep;
-use crate::checkpoint::passed;
 use crate::node::{Host, Threads, agent_setup, spawn_actor};
 use crate::storage::absolute_url;
 use crate::transport::{Credentials, resolve_any};
@@ -56,7 +56,7 @@ impl Admin {
     }
 
     pub fn status(&self) -> Call<'_, Status> {
-        Call::new(self.control.status())
+        Call::new(self.control.status(None))
     }
 
     /// What the actors and threads of a node, or of `scheduler`, are doing. A node answers even if a shard of it is stuck.
@@ -75,7 +75,7 @@ impl Admin {
         Call::new(async move {
             let start = Instant::now();
             loop {
-                let status = self.control.status().await?;
+                let status = self.control.status(None).await?;
                 if status.is_settled() {
                     return Ok(status);
                 }
@@ -89,7 +89,7 @@ impl Admin {
                     )));
                 }
                 progress(&status);
-                sleep(Duration::from_millis(25)).await;
+                sleep(Duration::from_millis(25)).await?;
             }
         })
     }

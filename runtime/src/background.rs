@@ -1,48 +1,74 @@
 //! The runtime that the whole process shares for storage, name lookups and timers, off every actor's thread.
+//!
+//! A node starts it when the node starts, with the threads that it needs. Later it takes more only if it can (ROOM).
 
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, Barrier, Mutex, PoisonError};
 use std::time::Duration;
+
+use tokio::runtime::{Builder, Runtime};
 
 use crate::{Error, Result};
 
-/// Runs `future` on a runtime that the whole process shares, off every actor's thread. It is for storage and timers.
-pub async fn background<T: Send + 'static>(future: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    outcome(spawn_background(future)).await
-}
+const WORKER_THREADS: usize = 2;
+/// The threads for blocking work that it always has, and the most that it takes. Further work waits for one of them.
+const BLOCKING_THREADS: (usize, usize) = (2, 512);
 
-pub async fn outcome<T>(task: tokio::task::JoinHandle<Result<T>>) -> Result<T> {
-    task.await.map_err(|error| Error::Failed(format!("a background task failed: {error}")))?
+/// Starts `future` at once, and returns its result when that is awaited.
+pub fn spawn_background<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    future: F,
+) -> impl Future<Output = Result<T>> + Send + use<T, F> {
+    let task = runtime().map(|runtime| runtime.spawn(future));
+    async { task?.await.map_err(|error| Error::Failed(format!("a background task failed: {error}")))? }
 }
 
 /// The same, for work that blocks.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    background(async { tokio::task::block_in_place(work) }).await
+    let task = runtime()?.spawn_blocking(work);
+    task.await.map_err(|error| Error::Failed(format!("a background task failed: {error}")))?
 }
 
-pub fn spawn_background<T: Send + 'static>(
-    future: impl Future<Output = T> + Send + 'static,
-) -> tokio::task::JoinHandle<T> {
-    runtime().spawn(future)
+/// Waits for `duration`, whatever runtime the caller has.
+pub async fn sleep(duration: Duration) -> Result<()> {
+    spawn_background(async move {
+        tokio::time::sleep(duration).await;
+        Ok(())
+    })
+    .await
 }
 
-fn runtime() -> &'static tokio::runtime::Runtime {
-    type Runtimes = Mutex<Option<(u32, &'static tokio::runtime::Runtime)>>;
-    static RUNTIME: LazyLock<Runtimes> = LazyLock::new(Mutex::default);
-    let mut runtime = RUNTIME.lock().unwrap_or_else(PoisonError::into_inner);
+/// Starts the runtime, unless this process has it.
+pub fn runtime() -> Result<&'static Runtime> {
+    static RUNTIME: Mutex<Option<(u32, &'static Runtime)>> = Mutex::new(None);
+    let mut slot = RUNTIME.lock().unwrap_or_else(PoisonError::into_inner);
     // A forked child needs one of its own.
-    runtime.take_if(|(pid, _)| *pid != std::process::id());
-    let (_, runtime) = runtime.get_or_insert_with(|| {
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        let runtime = builder.worker_threads(2).thread_name("paramesh-io").enable_all().build();
-        (std::process::id(), Box::leak(Box::new(runtime.expect("the system has no threads left"))))
-    });
-    runtime
+    if let Some((_, runtime)) = slot.filter(|(pid, _)| *pid == std::process::id()) {
+        return Ok(runtime);
+    }
+    let runtime = build().map_err(|error| crate::resources::cannot_start("the threads for storage", &error))?;
+    Ok(slot.insert((std::process::id(), Box::leak(Box::new(runtime)))).1)
 }
 
-pub fn detach(future: impl Future<Output = ()> + Send + 'static) {
-    spawn_background(future);
-}
-
-pub async fn sleep(duration: Duration) {
-    let _ = spawn_background(async move { tokio::time::sleep(duration).await }).await;
+fn build() -> std::io::Result<Runtime> {
+    // tokio does not return an error for a thread that it cannot start, so that many are tried first.
+    std::thread::scope(|scope| {
+        let (held, gates): (Vec<_>, Vec<_>) =
+            (0..WORKER_THREADS + BLOCKING_THREADS.0).map(|_| std::sync::mpsc::channel::<()>()).unzip();
+        let threads =
+            gates.into_iter().map(|gate| std::thread::Builder::new().spawn_scoped(scope, move || gate.recv()));
+        let threads = threads.collect::<std::io::Result<Vec<_>>>();
+        drop(held);
+        threads.map(|threads| threads.into_iter().for_each(|thread| drop(thread.join())))
+    })?;
+    let mut builder = Builder::new_multi_thread();
+    builder
+        .worker_threads(WORKER_THREADS)
+        .max_blocking_threads(BLOCKING_THREADS.1)
+        .thread_keep_alive(Duration::from_secs(u32::MAX.into()));
+    let runtime = builder.thread_name("paramesh-io").enable_all().build()?;
+    // Tasks that wait for each other each get a thread, which then stays.
+    let all_started = Arc::new(Barrier::new(BLOCKING_THREADS.0));
+    for all_started in vec![all_started; BLOCKING_THREADS.0] {
+        runtime.spawn_blocking(move || all_started.wait());
+    }
+    Ok(runtime)
 }

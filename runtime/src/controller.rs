@@ -9,7 +9,7 @@ use paramesh_actors::agent::{AgentSetup, Drain};
 use paramesh_actors::shard::ShardSetup;
 use paramesh_actors::{Envelope, NodeAgent, ParameterShard, mailbox, supervise};
 use paramesh_messages::{Rank, Role, check_name};
-use paramesh_protocol::shard::Memory;
+use paramesh_protocol::shard::ServerMemory;
 use serde::Deserialize;
 
 use crate::node::{Host, PATIENCE, Threads, agent_setup, spawn_actor};
@@ -156,7 +156,8 @@ impl ServerConfig {
         node_id(impl Into<String>) => node_id = Some(node_id.into());
         /// The job's name, which must be the scheduler's. Default `paramesh`.
         job_name(impl Into<String>) => job = job_name.into();
-        /// New rows are refused once rows, indexes and held pushes take this many bytes. Default: no limit.
+        /// New rows and copies are refused once rows, indexes and held pushes take this many bytes. With or without it,
+        /// they are refused when the machine's or the container's memory is nearly used up.
         memory_limit(u64) => memory_limit_bytes = Some(memory_limit);
         /// How long [`Controller::drain`] may take. Default 2 minutes.
         drain_timeout(Duration) => drain_timeout = drain_timeout;
@@ -181,6 +182,7 @@ impl Controller {
             .as_deref()
             .ok_or_else(|| Error::Invalid("a server needs the address of a scheduler".into()))?;
         let scheduler_address = resolve_any(scheduler)?;
+        crate::resources::watch_memory();
         let count = config.listen.len() * config.threads as usize;
         if !(1..=MAX_SHARDS).contains(&count) {
             return Err(Error::Invalid(format!(
@@ -196,7 +198,8 @@ impl Controller {
         check_name("node id", &identity.id)?;
 
         let (agent, agent_mailbox) = mailbox();
-        let (memory, mut addresses, mut shards) = (Memory::new(config.memory_limit_bytes), Vec::new(), Vec::new());
+        let (memory, mut addresses, mut shards) =
+            (ServerMemory::new(config.memory_limit_bytes), Vec::new(), Vec::new());
         for listen in &config.listen {
             let first = credentials.may_listen(resolve(listen)?[0])?;
             for offset in 0..config.threads as u16 {
@@ -209,7 +212,8 @@ impl Controller {
                     (format!("paramesh-shard{}", setup.index), shard.clone().recipient(), threads.exit());
                 let credentials = credentials.clone();
                 let run = async move |world| {
-                    actix_rt::spawn(accept(listener, inbox, credentials));
+                    let ended = exit.clone();
+                    actix_rt::spawn(async move { ended.finish(accept(listener, inbox, credentials).await) });
                     supervise(shard_mailbox, setup, world, exit).await;
                 };
                 threads.spawn(&name, Box::new(|world| Box::pin(run(world))))?;

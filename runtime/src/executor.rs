@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::Semaphore;
 
-use crate::background::background;
+use crate::background::spawn_background;
 use crate::{Call, Error, Pending, Result};
 
 /// Runs blocking work on at most a fixed number of threads, in the order submitted, behind a bounded queue.
@@ -59,7 +59,7 @@ impl TaskExecutor {
                 result.await.ok().and_then(Result::ok).ok_or(Error::Failed("the task panicked".into()))
             }))
         };
-        Call::new(background(queued))
+        Call::new(async { spawn_background(queued).await })
     }
 
     /// Waits for the tasks that were submitted, and refuses any more.

@@ -17,6 +17,7 @@ mod job;
 mod launchers;
 mod local;
 mod node;
+mod resources;
 mod scheduler;
 mod storage;
 mod transport;

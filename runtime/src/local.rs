@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use crate::background::{detach, sleep};
+use crate::background::{sleep, spawn_background};
 use crate::node::PATIENCE;
 use crate::scheduler::cluster_setters;
 use crate::{
@@ -56,14 +56,15 @@ impl Servers {
 }
 
 /// Starts the servers that a scale-out announces, whoever asked for it.
-async fn keep(servers: Weak<Servers>, admin: Admin) {
-    while let Ok(status) = admin.status().await {
-        let Some(servers) = servers.upgrade() else { return };
+async fn keep(servers: Weak<Servers>, admin: Admin) -> Result<()> {
+    loop {
+        let status = admin.status().await?;
+        let Some(servers) = servers.upgrade() else { return Ok(()) };
         if let Err(error) = servers.top_up(status.wanted_servers.unwrap_or(0), &status) {
             tracing::error!("cannot start a server: {error}");
         }
         drop(servers);
-        sleep(Duration::from_millis(250)).await;
+        sleep(Duration::from_millis(250)).await?;
     }
 }
 
@@ -89,7 +90,7 @@ impl LocalClusterBuilder {
         let servers = Arc::new(Servers { config, started: Mutex::default() });
         servers.top_up(count, &Status::default())?;
         let admin = Admin::connect_with(&address, PATIENCE, &security)?;
-        detach(keep(Arc::downgrade(&servers), admin.clone()));
+        drop(spawn_background(keep(Arc::downgrade(&servers), admin.clone())));
         Ok(LocalCluster { address, job, security, admin, servers, scheduler })
     }
 }

@@ -221,9 +221,9 @@ impl SchedulerBuilder {
                     scheduler_mailbox,
                     SchedulerSetup { options, store, manager: manager.clone().recipient() },
                     world,
-                    exit,
+                    exit.clone(),
                 ),
-                accept(listener, manager.recipient(), credentials),
+                async { exit.finish(accept(listener, manager.recipient(), credentials).await) },
             )
             .await;
         };

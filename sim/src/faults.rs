@@ -97,18 +97,27 @@ impl Sim {
         self.0.network.rates.borrow_mut().insert(name.into(), bytes_per_second);
     }
 
+    /// Has other programs take all but `bytes` of the free memory of a server's machine, until [`Sim::heal`].
+    pub fn squeeze_memory(&self, server: &str, bytes: u64) {
+        self.count_fault("memory", format_args!("{server} {bytes}"));
+        self.process(server).into_iter().for_each(|process| self.squeeze(process, bytes as usize));
+    }
+
     /// Makes storage misbehave, until [`Sim::heal`].
     pub fn break_storage(&self, fault: StorageFault) {
         self.count_fault("storage", format_args!("{fault:?}"));
         self.0.disk.fault.set(Some(fault));
     }
 
-    /// Ends all pauses, cuts, delays and storage faults. Crashed processes stay down.
+    /// Ends all pauses, cuts, delays, shortages and storage faults. Crashed processes stay down.
     pub fn heal(&self) {
         self.note(|| "HEAL");
         let network = &self.0.network;
         drop((network.cuts.take(), network.rates.take(), network.jitter_ms.take(), self.0.disk.fault.take()));
         network.healed.notify_waiters();
-        self.0.processes.borrow().values().for_each(|process| process.resume());
+        self.0.processes.borrow().values().for_each(|process| {
+            process.squeeze.take();
+            process.resume();
+        });
     }
 }

@@ -17,6 +17,7 @@
 //! assert_eq!(weights, Ok(vec![-0.5; 3]));
 //! ```
 
+mod bounds;
 mod faults;
 mod moment;
 mod nemesis;

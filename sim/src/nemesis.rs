@@ -8,6 +8,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
+use paramesh_messages::View;
 use paramesh_runtime::{Result, Status};
 
 use crate::network::ANYONE;
@@ -43,9 +44,11 @@ pub enum Fault {
     AnnounceInVain,
     ScaleIn,
     Terminate,
+    /// Only a workload that expects refusals can have it.
+    SqueezeMemory,
 }
-
 impl Fault {
+    /// Those that no call notices.
     pub const ALL: [Fault; 22] = {
         use Fault::*;
         [
@@ -138,12 +141,15 @@ impl Nemesis {
         while !self.kinds.is_empty() {
             sim.sleep_ms(0..150).await;
             for _ in 0..sim.draw(1..4) {
-                let mut near = Vec::new();
-                if let Some(moment) = sim.pick(&Moment::ALL).filter(|_| !sim.one_in(3)) {
+                let (kind, mut near) = (sim.pick(&self.kinds), Vec::new());
+                // A machine does most harm by running short when a write is on its way to it.
+                let moments =
+                    if kind == Some(Fault::SqueezeMemory) { &[Moment::Replication][..] } else { &Moment::ALL };
+                if let Some(moment) = sim.pick(moments).filter(|_| !sim.one_in(3)) {
                     let sighting = tokio::time::timeout(Duration::from_millis(100), sim.at(moment)).await;
                     near.extend(sighting.into_iter().flat_map(|sighting| [sighting.from, sighting.to]));
                 }
-                sim.pick(&self.kinds).and_then(|kind| self.strike(kind, &near));
+                kind.and_then(|kind| self.strike(kind, &near));
                 let pause = if sim.one_in(2) { 0..10 } else { 0..120 };
                 sim.sleep_ms(pause).await;
             }
@@ -185,7 +191,9 @@ impl Nemesis {
             let is_leaving = |(name, pid): &(String, u32)| sim.process(name).is_some_and(|process| process.pid == *pid);
             if status.wanted_servers.is_some() {
                 let _ = sim.admin().roll_back_scale_out().await;
-            } else if sim.running("server-").len() < replicas {
+            } else if sim.running("server-").len() < replicas
+                || lacks_room(&status, &sim.view()) && sim.is_current(&status)
+            {
                 sim.add_server();
             } else if is_whole(&status) && sim.is_current(&status) && !self.leaving.iter().any(is_leaving) {
                 let (copies, view) = (sim.inspect().await, sim.view());
@@ -283,6 +291,11 @@ impl Nemesis {
                 StorageFault::Flaky,
                 StorageFault::Full,
             ])?),
+            // It may have to give up being a backup.
+            Fault::SqueezeMemory => {
+                let free_bytes = if sim.one_in(2) { 0 } else { sim.draw(0..150_000) };
+                self.trouble(&server, false).map(|()| sim.squeeze_memory(&server, free_bytes))?
+            }
             Fault::ScaleOut | Fault::AnnounceInVain | Fault::ScaleIn | Fault::Terminate => self.resize(kind, server)?,
         }
         Some(())
@@ -333,6 +346,13 @@ impl Nemesis {
         }
         Some(())
     }
+}
+
+/// Whether the cluster cannot become whole without another server.
+fn lacks_room(status: &Status, view: &View) -> bool {
+    view.partitions.iter().all(|placement| placement.joining.is_none())
+        && !is_whole(status)
+        && status.waiting.iter().any(|line| line.contains("wait for memory"))
 }
 
 /// Like `is_settled`, but whatever has become of the workers.

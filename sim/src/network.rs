@@ -25,7 +25,11 @@ pub struct Network {
     pub jitter_ms: Cell<u64>,
     /// Bytes a second into each process that has a slow link.
     pub rates: RefCell<BTreeMap<String, u64>>,
+    pub garble: RefCell<Option<Garble>>,
 }
+
+/// Changes the header and the payload of a frame.
+type Garble = Box<dyn FnMut(&mut [u8], &mut [u8])>;
 
 pub struct Connection {
     pub ends: [End; 2],
@@ -77,6 +81,22 @@ fn through_a_frame(message: Message) -> (Message, u64) {
 }
 
 impl Sim {
+    /// For fuzzing: `garble` is given the header and the payload of each frame that a server is about to get from a worker or
+    /// another server. What no longer decodes arrives as it was sent. No promise holds from then on, but nothing may panic.
+    #[doc(hidden)]
+    pub fn garble_frames(&self, garble: impl FnMut(&mut [u8], &mut [u8]) + 'static) {
+        self.0.network.garble.replace(Some(Box::new(garble)));
+    }
+
+    fn garbled(&self, message: &Message) -> Option<Message> {
+        let (mut garble, mut slices) = (self.0.network.garble.borrow_mut(), Vec::new());
+        let garble = garble.as_mut()?;
+        wire::write_frame(message.clone(), &mut slices);
+        let (mut header, mut payload) = (slices[0][wire::PREFIX_BYTES..].to_vec(), slices[1..].concat());
+        garble(&mut header, &mut payload);
+        wire::read_frame(&header, &Blob::copy_of(&payload)).ok()
+    }
+
     /// All that has been delivered to and from the last process of this name.
     pub fn traffic(&self, name: &str) -> Traffic {
         self.0.processes.borrow().get(name).map(|process| process.traffic.get()).unwrap_or_default()
@@ -155,6 +175,9 @@ impl Sim {
                 self.passage(source, target).await;
                 if passes() {
                     self.observe(source, target, &message);
+                    if target.starts_with("server-") && source != crate::nodes::SCHEDULER {
+                        message = self.garbled(&message).unwrap_or(message);
+                    }
                     let (message, bytes) = if self.0.settings.frames { through_a_frame(message) } else { (message, 0) };
                     for End { process, .. } in [from, to] {
                         process.traffic.update(|sum| Traffic { messages: sum.messages + 1, bytes: sum.bytes + bytes });

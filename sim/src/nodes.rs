@@ -8,7 +8,7 @@ use paramesh_actors::manager::ManagerSetup;
 use paramesh_actors::scheduler::SchedulerSetup;
 use paramesh_actors::shard::ShardSetup;
 use paramesh_actors::{NodeAgent, NodeManager, ParameterShard, Scheduler, mailbox, supervise};
-use paramesh_protocol::shard::Memory;
+
 use paramesh_runtime::internal::{Host, agent_setup};
 use paramesh_runtime::{Admin, Error, Job, JobBuilder, Result, Role, Status};
 
@@ -22,7 +22,11 @@ impl Sim {
     /// Starts a process, in place of any other of that name.
     fn machine(&self, name: &str) -> Machine {
         self.kill(name);
-        let process = Rc::new(Process::new(name, self.0.next_pid.replace(self.0.next_pid.get() + 1)));
+        let process = Rc::new(Process::new(
+            name,
+            self.0.next_pid.replace(self.0.next_pid.get() + 1),
+            self.0.settings.memory_limit_bytes,
+        ));
         self.0.processes.borrow_mut().insert(name.into(), process.clone());
         self.note(|| format!("{name} starts"));
         let (sim, exiting) = (self.clone(), process.clone());
@@ -86,7 +90,7 @@ impl Sim {
         let (mut machine, settings) = (self.machine(name), &self.0.settings);
         let (process, world) = (machine.process.clone(), Rc::new(machine.clone()));
         let (agent, agent_mailbox) = mailbox::<NodeAgent>();
-        let (memory, mut shards) = (Memory::new(settings.memory_limit_bytes), Vec::new());
+        let (memory, mut shards) = (process.memory.clone(), Vec::new());
         for index in 0..settings.threads as usize {
             let (address, (shard, shard_mailbox)) = (format!("{name}:{index}"), mailbox::<ParameterShard>());
             let setup = ShardSetup { index, agent: agent.clone(), memory: memory.clone() };

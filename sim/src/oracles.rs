@@ -44,6 +44,7 @@ impl Sim {
             }
             if view.cluster != self.view().cluster || view.epoch > self.view().epoch {
                 self.0.oracles.newest.replace(view.clone());
+                self.note_last_copies(view);
             }
         }
     }

@@ -4,17 +4,21 @@ use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use actix::{Addr, Recipient};
-use paramesh_actors::{Crash, Envelope, Exit, Inbox, Link, NodeAgent, ParameterShard, World};
+use paramesh_actors::{Caller, Crash, Envelope, Exit, Inbox, Link, NodeAgent, ParameterShard, World};
 use paramesh_formats::Storage;
 use paramesh_messages::{Identity, Result, Role};
 use paramesh_protocol::Limits;
+use paramesh_protocol::probe::Queue;
+use paramesh_protocol::shard::{Headroom, ServerMemory};
 use paramesh_runtime::internal::{Host, Task};
 use tokio::task::{AbortHandle, JoinHandle};
 
 use crate::Sim;
+use crate::bounds::Squeeze;
 use crate::network::{Connection, Traffic};
 
 #[derive(Default)]
@@ -32,6 +36,12 @@ pub struct Process {
     tasks: RefCell<Vec<AbortHandle>>,
     pub connections: RefCell<Vec<Weak<Connection>>>,
     pub traffic: Cell<Traffic>,
+    /// A server's account of its memory.
+    pub memory: Arc<ServerMemory>,
+    /// What its machine has for it, while other programs take the rest.
+    pub squeeze: RefCell<Option<Rc<Squeeze>>>,
+    /// Whether it has ever been given the last copy of a partition, which may take it past its flag.
+    pub took_a_last_copy: Cell<bool>,
     pub shards: RefCell<Vec<Addr<ParameterShard>>>,
     pub agent: RefCell<Option<Addr<NodeAgent>>>,
     /// The actors that can be made to panic, a server's shards first.
@@ -39,8 +49,8 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(name: &str, pid: u32) -> Process {
-        Process { name: name.into(), pid, ..Process::default() }
+    pub fn new(name: &str, pid: u32, memory_limit_bytes: Option<u64>) -> Process {
+        Process { name: name.into(), pid, memory: ServerMemory::new(memory_limit_bytes), ..Process::default() }
     }
 
     /// Runs `future` in this process, on the thread of `shard` if it is one.
@@ -92,8 +102,17 @@ impl World for Machine {
         self.sim.draw(0..u64::MAX)
     }
 
-    fn dial(&self, address: &str, inbox: Inbox) -> Link {
+    fn dial(&self, address: &str, _: Caller, inbox: Inbox) -> Link {
         self.sim.dial(&self.process, address, inbox)
+    }
+
+    fn headrooms(&self) -> Vec<Headroom> {
+        self.sim.headroom(&self.process).into_iter().collect()
+    }
+
+    fn audit(&self, sizes: &dyn Fn() -> Vec<(Queue, usize)>) {
+        self.sim.check_memory(&self.process);
+        sizes().into_iter().for_each(|(queue, size)| self.sim.check_queue(&self.process, queue, size));
     }
 
     fn storage(&self, url: &str) -> Result<Rc<dyn Storage>> {

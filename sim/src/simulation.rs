@@ -46,6 +46,8 @@ pub struct SimBuilder {
     pub(crate) limits: Limits,
     pub(crate) threads: u32,
     pub(crate) memory_limit_bytes: Option<u64>,
+    /// How far the writes that are on their way may take a server past that limit, if that is to be checked.
+    pub(crate) memory_allowance_bytes: Option<u64>,
     /// How many servers share a host.
     pub(crate) servers_per_host: u32,
     /// Whether messages are also turned into frames and back.
@@ -179,6 +181,7 @@ impl Sim {
             limits,
             threads: 1,
             memory_limit_bytes: None,
+            memory_allowance_bytes: None,
             servers_per_host: 1,
             frames: true,
             start_nodes: true,

@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use paramesh_actors::StateStore;
-use paramesh_formats::{FileWriter, Storage};
+use paramesh_formats::{FileStat, FileWriter, Storage};
 use paramesh_messages::{Error, Result};
 
 use crate::process::Machine;
@@ -52,7 +52,8 @@ impl Sim {
                 Err(Error::Failed(format!("cannot use {path}: input/output error")))
             }
             Some(StorageFault::Full) if writes => {
-                Err(Error::Failed(format!("cannot write {path}: no space left on device")))
+                let kind = if path == STATE { Error::Refused } else { Error::Failed };
+                Err(kind(format!("cannot write {path}: no space left on device")))
             }
             _ => Ok(()),
         }
@@ -116,8 +117,11 @@ impl Storage for SimStorage {
         })
     }
 
-    fn size(&self, path: &str) -> LocalBoxFuture<'static, Result<Option<u64>>> {
-        self.run(path, |place, path| Ok(place.get(&path).map(|bytes| bytes.len() as u64)))
+    /// A file's version never changes, so an altered file is like one whose bits have rotted.
+    fn stat(&self, path: &str) -> LocalBoxFuture<'static, Result<Option<FileStat>>> {
+        self.run(path, |place, path| {
+            Ok(place.get(&path).map(|bytes| FileStat { bytes: bytes.len() as u64, version: String::new() }))
+        })
     }
 
     fn read(&self, path: &str, range: Range<u64>) -> LocalBoxFuture<'static, Result<Bytes>> {
@@ -161,7 +165,7 @@ impl FileWriter for Draft {
             let Machine { sim, process } = &self.machine;
             let moment =
                 if self.path.ends_with("manifest.json") { Moment::ManifestWrite } else { Moment::StorageWrite };
-            sim.reach(|now| now == moment, &process.name, &process.name).await;
+            sim.reach(|now| now == moment && !self.path.ends_with("owner.json"), &process.name, &process.name).await;
             // Most writes only fill a buffer.
             if sim.one_in(4) { sim.access(&self.path, true).await } else { Ok(()) }
         })

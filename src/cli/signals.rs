@@ -20,11 +20,13 @@ pub struct Signals {
 impl Signals {
     /// A `supervised` process has a pipe for stdin, which closes when its parent dies, however that happens.
     pub fn listen(supervised: bool) -> std::io::Result<Signals> {
-        let orphaned = supervised.then(|| {
-            let (closed, orphaned) = oneshot::channel();
-            std::thread::spawn(move || drop((std::io::copy(&mut std::io::stdin(), &mut std::io::sink()), closed)));
-            orphaned
-        });
+        let mut orphaned = None;
+        if supervised {
+            let (closed, receiver) = oneshot::channel();
+            std::thread::Builder::new()
+                .spawn(move || drop((std::io::copy(&mut std::io::stdin(), &mut std::io::sink()), closed)))?;
+            orphaned = Some(receiver);
+        }
         Ok(Signals {
             terminate: signal(SignalKind::terminate())?,
             interrupt: signal(SignalKind::interrupt())?,

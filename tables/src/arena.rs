@@ -1,7 +1,6 @@
 //! One shard's memory. Rows and indexes take small pages from it, which lie together in huge ones.
 
-use std::collections::BTreeMap;
-
+use crate::free_runs::FreeRuns;
 use crate::index::Slot;
 use crate::kernels::{self, AHEAD, HUGE_PAGE_BYTES, REGION_BYTES, REGION_UNITS, Region, Unit, upcoming};
 
@@ -34,6 +33,10 @@ impl Address {
         PAGE_BYTES / UNIT_BYTES - self.0 as usize % (PAGE_BYTES / UNIT_BYTES)
     }
 
+    fn of_page(page: usize) -> Address {
+        Address((page * PAGE_BYTES / UNIT_BYTES).try_into().expect("writes are refused before the arena is full"))
+    }
+
     #[inline(always)]
     fn split(self) -> (usize, usize) {
         (self.0 as usize / REGION_UNITS, self.0 as usize % REGION_UNITS)
@@ -49,7 +52,6 @@ pub(crate) fn lines(bytes: usize, stride: usize) -> usize {
     (worst_start + bytes).div_ceil(LINE_BYTES).min(MOST_LINES)
 }
 
-#[derive(Default)]
 pub struct Arena {
     regions: Vec<Region>,
     origins: Origins,
@@ -57,28 +59,53 @@ pub struct Arena {
     top: usize,
     /// How far the system has been asked for pages.
     provided: usize,
-    /// Returned runs of pages, by their length.
-    free: BTreeMap<usize, Vec<Address>>,
-    /// Returned runs whose memory has also gone back to the system.
-    trimmed: BTreeMap<usize, Vec<Address>>,
+    /// Pages that were given back to the arena.
+    free: FreeRuns,
+    /// Those of them whose memory has also gone back to the system.
+    trimmed: FreeRuns,
     used_bytes: usize,
+}
+
+impl Default for Arena {
+    fn default() -> Self {
+        let [free, trimmed] = [(); 2].map(|()| FreeRuns::new(REGION_BYTES / PAGE_BYTES));
+        Arena { regions: Vec::new(), origins: Origins([0; _]), top: 0, provided: 0, free, trimmed, used_bytes: 0 }
+    }
 }
 
 /// For each region that an address can name, where in memory address 0 would be. With it, a prefetch needs no check.
 struct Origins([usize; (1 << u32::BITS) / REGION_UNITS]);
 
-impl Default for Origins {
-    fn default() -> Self {
-        Origins([0; _])
-    }
-}
-
 impl Arena {
-    /// Past this, a shard refuses new rows. The margin is for entries that were accepted but are not yet applied.
+    /// A shard takes no more rows than this. The rest of the 64 GiB is for growth that was not foreseen.
     pub const LIMIT_BYTES: usize = 60 << 30;
+    /// The arena maps memory in regions of this size, each of which takes [`Arena::REGION_ADDRESS_BYTES`] of address space.
+    pub const REGION_BYTES: usize = REGION_BYTES;
+    pub const REGION_ADDRESS_BYTES: usize = Region::MAPPED_BYTES;
 
     pub fn used_bytes(&self) -> usize {
         self.used_bytes
+    }
+
+    pub fn mapped_bytes(&self) -> usize {
+        self.regions.len() * REGION_BYTES
+    }
+
+    /// How far into its addresses the arena has given out pages.
+    pub fn top_bytes(&self) -> usize {
+        self.top
+    }
+
+    /// How many of the bytes that were given back can be used again in runs of `pages`.
+    pub fn reusable_bytes(&self, pages: usize) -> usize {
+        (self.free.usable_pages(pages) + self.trimmed.usable_pages(pages)) * PAGE_BYTES
+    }
+
+    /// Maps memory now, so that `bytes` of new pages can be given out later. Returns whether the system had it.
+    #[inline]
+    pub fn map_ahead(&mut self, bytes: usize) -> bool {
+        let wanted = self.top.saturating_add(bytes);
+        wanted <= self.mapped_bytes() || self.map(wanted)
     }
 
     /// Takes a run of pages, with arbitrary contents.
@@ -93,9 +120,9 @@ impl Arena {
     }
 
     fn reuse(&mut self, pages: usize) -> Option<Address> {
-        let address = [&mut self.free, &mut self.trimmed].into_iter().find_map(|runs| runs.get_mut(&pages)?.pop())?;
+        let page = self.free.take(pages).or_else(|| self.trimmed.take(pages))?;
         self.used_bytes += pages * PAGE_BYTES;
-        Some(address)
+        Some(Address::of_page(page))
     }
 
     fn extend(&mut self, pages: usize) -> Address {
@@ -106,31 +133,37 @@ impl Arena {
         }
         let start = self.top.max(PAGE_BYTES);
         self.top = start + bytes;
-        self.map(self.top);
-        Address((start / UNIT_BYTES).try_into().expect("writes are refused before the arena is full"))
+        assert!(self.map(self.top), "room is reserved before a write is accepted");
+        Address::of_page(start / PAGE_BYTES)
     }
 
-    fn map(&mut self, bytes: usize) {
-        while self.regions.len() * REGION_BYTES < bytes {
-            let (number, region) = (self.regions.len(), Region::new(self.regions.is_empty()));
+    /// Returns whether the first `bytes` are mapped.
+    fn map(&mut self, bytes: usize) -> bool {
+        if bytes > self.origins.0.len() * REGION_BYTES {
+            return false;
+        }
+        while self.mapped_bytes() < bytes {
+            let (number, Ok(region)) = (self.regions.len(), Region::new(self.regions.is_empty())) else { return false };
             self.origins.0[number] = region.units().as_ptr().addr().wrapping_sub(number * REGION_BYTES);
             self.regions.push(region);
         }
+        true
     }
 
     /// A job for another thread, if the arena has grown: to have the system provide the pages that are needed next.
-    /// Clearing a huge page takes up to milliseconds, for which requests would otherwise wait.
-    pub fn next_pages(&mut self, takes_copies: bool) -> Option<impl FnOnce() + Send + use<>> {
+    /// Clearing a huge page takes up to milliseconds, for which requests would otherwise wait. It takes no more
+    /// than `room_bytes` ahead.
+    pub fn next_pages(&mut self, takes_copies: bool, room_bytes: usize) -> Option<impl FnOnce() + Send + use<>> {
         let (first, ahead) = match takes_copies {
             true => (HUGE_PAGE_BYTES, self.top.min(PROVIDED_FOR_COPIES_BYTES)),
             false => (SMALL_BYTES, PROVIDED_BYTES),
         };
-        let wanted = (self.top + ahead) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+        let wanted = (self.top + ahead.min(room_bytes)) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
         let bytes = Some(self.provided.max(first)..wanted).filter(|bytes| !bytes.is_empty())?;
-        self.provided = wanted;
-        self.map(wanted);
+        self.provided = self.map(wanted).then_some(wanted)?;
         let regions = self.regions.iter().zip((0..).step_by(REGION_BYTES)).skip(bytes.start / REGION_BYTES);
         let jobs: Vec<_> = regions
+            .take_while(|&(_, first)| first < wanted)
             .map(|(region, first)| region.provider(bytes.start.max(first) - first..(wanted - first).min(REGION_BYTES)))
             .collect();
         Some(move || jobs.into_iter().for_each(|job| job()))
@@ -138,28 +171,21 @@ impl Arena {
 
     pub(crate) fn release(&mut self, address: Address, pages: usize) {
         self.used_bytes -= pages * PAGE_BYTES;
-        self.free.entry(pages).or_default().push(address);
+        self.free.add(address.0 as usize * UNIT_BYTES / PAGE_BYTES, pages);
     }
 
-    /// Gives the memory of up to `most` released runs back to the system, and returns whether any are left.
-    pub fn trim(&mut self, most: usize) -> bool {
-        let Some(mut entry) = self.free.first_entry() else { return false };
+    /// Gives the memory of up to `most` released pages back to the system, and returns whether any are left.
+    pub fn trim(&mut self, mut most: usize) -> bool {
         // A provider could take the pages again, or keep this thread waiting for its region.
-        if self.regions.iter().any(Region::has_provider) {
-            return true;
+        while most > 0
+            && !self.regions.iter().any(Region::has_provider)
+            && let Some((page, pages)) = self.free.take_longest(most)
+        {
+            let (region, offset) = Address::of_page(page).split();
+            self.regions[region].discard(offset * UNIT_BYTES, pages * PAGE_BYTES);
+            self.trimmed.add(page, pages);
+            most -= pages;
         }
-        let (pages, runs) = (*entry.key(), entry.get_mut());
-        let mut taken = runs.split_off(runs.len().saturating_sub(most));
-        if runs.is_empty() {
-            entry.remove();
-        }
-        taken.sort_unstable();
-        let bytes = pages * PAGE_BYTES;
-        for span in taken.chunk_by(|low, high| low.offset(bytes) == *high && low.split().0 == high.split().0) {
-            let (region, offset) = span[0].split();
-            self.regions[region].discard(offset * UNIT_BYTES, span.len() * bytes);
-        }
-        self.trimmed.entry(pages).or_default().append(&mut taken);
         !self.free.is_empty()
     }
 
@@ -229,8 +255,8 @@ mod tests {
     fn the_next_pages_are_provided_and_keep_their_contents() {
         let (mut arena, runs) = grown();
         let last = runs[runs.len() - 1];
-        let job = arena.next_pages(false).unwrap();
-        assert!(arena.next_pages(false).is_none());
+        let job = arena.next_pages(false, usize::MAX).unwrap();
+        assert!(arena.next_pages(false, usize::MAX).is_none());
         std::thread::scope(|scope| {
             scope.spawn(job);
             arena.get_mut(last, HUGE_PAGE_BYTES).fill(7u8);
@@ -245,23 +271,41 @@ mod tests {
     fn a_small_arena_takes_pages_ahead_only_for_copies_and_at_most_doubles() {
         let mut arena = Arena::default();
         arena.allocate(1);
-        assert!(arena.next_pages(true).is_none());
+        assert!(arena.next_pages(true, usize::MAX).is_none());
         arena.allocate(2 * RUN_PAGES);
-        assert!(arena.next_pages(false).is_none());
-        assert!(arena.next_pages(true).is_some());
+        assert!(arena.next_pages(false, usize::MAX).is_none());
+        assert!(arena.next_pages(true, usize::MAX).is_some());
         assert_eq!(arena.provided, 4 * HUGE_PAGE_BYTES);
+    }
+
+    #[test]
+    fn pages_that_one_table_gave_back_serve_extents_of_another_length() {
+        let mut arena = Arena::default();
+        let pages = Vec::from_iter((0..3000).map(|_| arena.allocate(1)));
+        let top = arena.top_bytes();
+        pages.into_iter().for_each(|page| arena.release(page, 1));
+        assert_eq!(arena.reusable_bytes(7), 428 * 7 * PAGE_BYTES);
+        (0..428).for_each(|_| _ = arena.allocate(7));
+        assert_eq!(arena.top_bytes(), top);
+    }
+
+    #[test]
+    fn memory_past_the_last_address_is_refused() {
+        let mut arena = Arena::default();
+        assert!(!arena.map_ahead((64 << 30) + 1) && arena.map_ahead(1));
+        assert_eq!(arena.mapped_bytes(), REGION_BYTES);
     }
 
     #[test]
     fn pages_go_back_only_when_no_provider_is_at_work() {
         let (mut arena, runs) = grown();
-        let (job, last) = (arena.next_pages(false).unwrap(), runs[runs.len() - 1]);
+        let (job, last) = (arena.next_pages(false, usize::MAX).unwrap(), runs[runs.len() - 1]);
         arena.get_mut(last, 1)[0] = 7u8;
         arena.release(last, RUN_PAGES);
         assert!(arena.trim(1));
         assert_eq!(arena.get::<u8>(last, 1), [7]);
         job();
-        assert!(!arena.trim(1));
+        assert!(!arena.trim(RUN_PAGES));
         assert_eq!(arena.get::<u8>(last, 1), [0]);
     }
 }

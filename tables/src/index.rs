@@ -175,7 +175,7 @@ impl Index {
     pub fn insert(&mut self, arena: &mut Arena, position: usize, slot: Slot) {
         self.len += 1;
         if self.len * 100 > self.capacity() * self.full_percent {
-            self.resize(arena, (self.pages.len() * 3).div_ceil(2).max(1));
+            self.resize(arena, Index::grown(self.pages.len()));
             self.place(arena, slot);
         } else {
             *self.slot_mut(arena, position) = slot;
@@ -191,7 +191,43 @@ impl Index {
     /// Makes room for `len` keys in all.
     pub fn reserve(&mut self, arena: &mut Arena, len: usize) {
         if len * 100 > self.capacity() * self.full_percent {
-            self.resize(arena, (len * 100).div_ceil(60 * PAGE_SLOTS));
+            self.resize(arena, Index::pages_for(len));
+        }
+    }
+
+    /// The size of an index that is made for `len` keys.
+    pub fn pages_for(len: usize) -> usize {
+        (len * 100).div_ceil(60 * PAGE_SLOTS)
+    }
+
+    /// How many new pages it takes in order to hold `more` further keys. While it grows, it has its old pages too.
+    #[inline]
+    pub fn growth_pages(&self, more: usize) -> usize {
+        let mut pages = self.pages.len();
+        while (self.len + more) * 100 > pages * PAGE_SLOTS * self.full_percent {
+            pages = Index::grown(pages);
+        }
+        if pages == self.pages.len() { 0 } else { pages }
+    }
+
+    fn grown(pages: usize) -> usize {
+        (pages * 3).div_ceil(2).max(1)
+    }
+
+    /// Gives back the pages that its keys do not need, if those are at least a third.
+    pub fn shrink(&mut self, arena: &mut Arena) {
+        if !self.pages.is_empty() && 3 * Index::pages_for(self.len) <= 2 * self.pages.len() {
+            self.resize(arena, Index::pages_for(self.len));
+        }
+    }
+
+    /// Gives each row the address that `relocate` returns for it.
+    pub fn relocate_rows(&mut self, arena: &mut Arena, mut relocate: impl FnMut(&mut Arena, Address) -> Address) {
+        for position in 0..self.capacity() {
+            let slot = self.slot(arena, position);
+            if slot.has_row() {
+                self.slot_mut(arena, position).row = relocate(arena, slot.row);
+            }
         }
     }
 

@@ -5,6 +5,7 @@
 mod arena;
 mod counter;
 mod exact;
+mod free_runs;
 mod index;
 mod init;
 mod kernels;
@@ -17,7 +18,7 @@ pub use counter::Counter;
 pub use exact::{Accumulator, ExactSum};
 pub use index::Slot;
 pub use init::Initializer;
-pub use kernels::{Vectors, copy_row, first_non_finite, prefetch_row, provide_when_idle, unrolled};
+pub use kernels::{Vectors, copy_row, first_non_finite, prefetch_row, provide_when_idle, share_one_heap, unrolled};
 pub use lookups::{Lookups, Wanted};
 pub use merge::merge;
 pub use rows::{Rows, Writer, nearest, widen};

@@ -43,6 +43,7 @@ fn overwrite(bytes: &mut [u8], random: &mut Rng) {
 }
 
 /// Headers that decode to a new shape of message are kept and damaged further, so it works its way into every kind.
+/// The simulator's `fuzz` hands damaged frames to running shards.
 #[test]
 fn frames() {
     let (mut corpus, mut shapes) = (vec![vec![0; 504]], BTreeSet::new());

@@ -1,12 +1,15 @@
 //! The integration tests, in one binary because linking is slow.
 
 mod api;
+mod checkpoint_slips;
 mod checkpoints;
 mod fuzz;
 mod lifetime;
 mod memory;
 mod nodes;
 mod operating;
+mod resources;
 mod support;
 mod survival;
 mod trainer;
+mod wire;

@@ -6,8 +6,7 @@ use paramesh::{Adagrad, Job};
 use crate::support::{Cluster, Process, eventually};
 
 fn resident_kb(process: &Process) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
-    status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    process.memory_kb("RssAnon")
 }
 
 #[test]

@@ -24,7 +24,7 @@ fn garbage_on_a_port_closes_that_connection_with_one_log_line() {
     let cases = [
         (b"GET / HTTP/1.1\r\nHost: a\r\n\r\n".to_vec(), "does not speak"),
         (Vec::from_iter(std::iter::repeat_with(|| fastrand::u8(128..)).take(500)), "does not speak"),
-        (other_version.into(), "protocol version 2"),
+        (other_version.into(), "protocol version 3"),
         (greeted(&[0xff; 8]), "over the limit"),
         (greeted(&[&[56, 0, 0, 0, 0, 0, 0, 0][..], &[0xee; 56]].concat()), "malformed"),
         (greeted(&[56, 0, 0, 0, 0, 0, 0, 0x3f, 1, 2]), "middle of a frame"),
@@ -63,7 +63,7 @@ fn a_scheduler_of_another_protocol_version_is_named() {
     let (mut stream, mut greeting) = (listener.accept().unwrap().0, wire::greeting());
     greeting[8] = 9;
     stream.write_all(&greeting).unwrap();
-    server.fail(1, &["protocol version 9", "version 1"]);
+    server.fail(1, &["protocol version 9", &format!("version {}", wire::PROTOCOL_VERSION)]);
 }
 
 #[test]

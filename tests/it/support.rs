@@ -20,6 +20,13 @@ pub fn paramesh(words: &str) -> Command {
     command
 }
 
+/// The same, started by a shell that first runs `setup`, such as `ulimit -n 64`.
+pub fn paramesh_after(setup: &str, words: &str) -> Command {
+    let mut command = Command::new("bash");
+    command.args(["-c", &format!("set -e\n{setup}\nexec \"$@\""), "bash", PARAMESH]).args(paramesh(words).get_args());
+    command
+}
+
 /// Runs a command that must succeed, and returns its JSON.
 pub fn json(words: &str) -> Value {
     Process::spawn(&mut paramesh(&format!("--json {words}"))).succeed()
@@ -75,6 +82,12 @@ impl Process {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    /// A figure of `/proc/PID/status`, such as `VmHWM`, in kB.
+    pub fn memory_kb(&self, field: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        status.split_once(&format!("{field}:")).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
     }
 
     pub fn log(&self) -> String {
@@ -134,13 +147,21 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start(servers: usize, flags: &str) -> Cluster {
+        Cluster::start_after("", servers, flags)
+    }
+
+    /// `setup` is what a shell runs before it starts the scheduler.
+    pub fn start_after(setup: &str, servers: usize, flags: &str) -> Cluster {
         let state = tempfile::tempdir().unwrap();
-        let flags = format!("--servers {servers} --state {} {flags}", state.path().display());
+        let count = if servers > 0 { format!("--servers {servers}") } else { String::new() };
+        let flags = format!("{count} --state {} {flags}", state.path().display());
         // On an address of its own, no other test can take its port while it is down.
         let listen = format!("127.{}.{}.1:0", fastrand::u8(1..), fastrand::u8(..));
         let listen = if cfg!(target_os = "linux") { &listen } else { "127.0.0.1:0" };
-        let scheduler =
-            Process::node(&mut paramesh(&format!("scheduler --listen {listen} --http 127.0.0.1:0 {flags}")));
+        let scheduler = Process::node(&mut paramesh_after(
+            setup,
+            &format!("scheduler --listen {listen} --http 127.0.0.1:0 {flags}"),
+        ));
         let address = scheduler.address().to_owned();
         let admin = Admin::connect(&address, PATIENCE).unwrap();
         let mut cluster = Cluster { scheduler, servers: Vec::new(), admin, address, flags, _state: state };
@@ -149,8 +170,12 @@ impl Cluster {
     }
 
     pub fn add_server(&mut self, flags: &str) {
+        self.add_server_after("", flags);
+    }
+
+    pub fn add_server_after(&mut self, setup: &str, flags: &str) {
         let words = format!("server --scheduler {} --node-id server-{} {flags}", self.address, self.servers.len());
-        self.servers.push(Process::node(&mut paramesh(&words)));
+        self.servers.push(Process::node(&mut paramesh_after(setup, &words)));
     }
 
     pub fn restart_scheduler(&mut self) {
@@ -167,6 +192,12 @@ impl Cluster {
         eventually(what, || Some(self.admin.status().wait().unwrap()).filter(&condition))
     }
 
+    /// Waits until `status` says something with these words.
+    #[track_caller]
+    pub fn until_it_says(&self, words: &str) -> Status {
+        self.until(words, |status| status.waiting.iter().any(|line| line.contains(words)))
+    }
+
     /// Waits until the cluster is whole, with this many live servers.
     #[track_caller]
     pub fn settled(&self, servers: usize) -> Status {
@@ -179,8 +210,13 @@ pub fn has(program: &str) -> bool {
     let found = Command::new(program).arg("--version").output().is_ok();
     assert!(found || std::env::var("CI").as_deref() != Ok("true"), "{program} is missing; .ci/run installs it");
     if !found {
-        // Not `eprintln!`, which the test harness would swallow.
-        std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: no {program}\n").as_bytes()).unwrap();
+        skip(&format!("no {program}"));
     }
     found
+}
+
+/// Says that a test, or the rest of one, cannot run here.
+pub fn skip(reason: &str) {
+    // Not `eprintln!`, which the test harness would swallow.
+    std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: {reason}\n").as_bytes()).unwrap();
 }

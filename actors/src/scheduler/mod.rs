@@ -168,6 +168,12 @@ impl Scheduler {
             NodeEvent::Asked(asker, Ask::Status) => {
                 let mut status = coordinator.status();
                 status.scheduler_attempt = self.base.attempt.max(self.manager_attempt);
+                let failure = self
+                    .announcer
+                    .failure()
+                    .map(|error| format!("cannot save its state, so nothing can change: {error}"));
+                let troubles = self.base.world.shortages().into_iter().chain(failure);
+                status.waiting.extend(troubles.map(|trouble| format!("the scheduler {trouble}")));
                 self.send(asker.link, Notice::Answer { id: asker.id, result: Ok(Answer::Status(Box::new(status))) });
             }
             NodeEvent::Asked(asker, Ask::Stacks(node)) => {
@@ -176,7 +182,7 @@ impl Scheduler {
             }
             NodeEvent::Asked(asker, ask) => {
                 let Some(identity) = self.announcer.identity(asker.link) else { return };
-                coordinator.on_ask(self.base.next_tick(), asker, identity, ask);
+                coordinator.on_ask(self.base.next_tick(), asker, identity, ask, self.announcer.unsent(asker.link));
                 self.reconcile(context);
             }
             NodeEvent::Stacks(link, stacks) => {
@@ -205,7 +211,8 @@ impl Scheduler {
                 Action::Dismiss(node) => self.base.setup.manager.do_send(Envelope(ToManager::Dismiss(node))),
                 Action::Start(operation) => {
                     let (world, scheduler) = (self.base.world.clone(), self.base.address.clone().recipient());
-                    let task = CheckpointTask { world, scheduler, timeout: self.base.setup.options.step_timeout };
+                    let Options { job, step_timeout, .. } = &self.base.setup.options;
+                    let task = CheckpointTask { world, scheduler, job: job.clone(), timeout: *step_timeout };
                     context.spawn(actix::fut::wrap_future(task.run(operation)));
                 }
                 Action::WriteEnded(outcome) => {

@@ -8,10 +8,13 @@ use paramesh_messages::PartitionId;
 use paramesh_protocol::probe::{Branch, reached};
 
 use super::ParameterShard;
+use super::intake::VACANCIES_WHEN_FULL;
 use crate::Envelope;
 
-/// Runs of pages that one tick gives back to the system. Each costs a system call.
-const TRIM_RUNS: usize = 4096;
+/// How many pages one tick gives back to the system. Each may cost a system call.
+const TRIM_PAGES: usize = 8192;
+/// A table is compacted once one of its places in this many is vacant, unless the server is short of memory.
+const VACANCIES: usize = 2;
 /// About how many rows one tick looks at for expired ones, and how many of them in one table of one partition.
 const SWEEP_ROWS: (usize, usize) = (16_384, 1024);
 /// Past this many frames of pushes that are acknowledged but not applied, a push is applied first (BOUND).
@@ -29,6 +32,12 @@ pub struct Background {
     awaits_turn: bool,
 }
 
+impl Background {
+    pub fn push_sizes(&self) -> impl Iterator<Item = usize> {
+        self.pushes.iter().map(|&(_, bytes)| bytes)
+    }
+}
+
 /// Tells a shard that its sockets have had their turn.
 pub struct BackgroundTurn;
 
@@ -37,13 +46,17 @@ impl ParameterShard {
     pub(super) fn reclaim_memory(&mut self) {
         // Giving pages back splits the huge ones around them, which would slow a move that is under way.
         if self.background.trimming {
-            self.background.trimming = self.pace.is_moving() || self.store.arena.trim(TRIM_RUNS);
+            self.background.trimming = self.pace.is_moving() || self.store.arena.trim(TRIM_PAGES);
         }
-        let mut rows = 0;
+        let (mut rows, one_in) = (0, if self.is_short_of_memory() { VACANCIES_WHEN_FULL } else { VACANCIES });
         for _ in 0..self.replicas.len() {
             self.background.swept = (self.background.swept + 1) % self.replicas.len();
             if let Some(replica) = &mut self.replicas[self.background.swept] {
                 rows += replica.partition.sweep(&mut self.store.arena, SWEEP_ROWS.1);
+                let compacted = replica.partition.compact(&mut self.store.arena, one_in);
+                self.background.trimming |= compacted > 0;
+                // Compacting goes over a row much faster than sweeping does.
+                rows += compacted / 16;
             }
             if rows >= SWEEP_ROWS.0 {
                 break;

@@ -9,7 +9,7 @@ use actix::{Addr, AsyncContext, Context, SpawnHandle, WrapFuture};
 use futures_util::TryStreamExt;
 use paramesh_formats::Storage;
 use paramesh_formats::checkpoint::{Block, CheckpointReader};
-use paramesh_messages::{DataGeneration, Error, PartitionId, RestoreOrder, Result, Section, TableId};
+use paramesh_messages::{DataGeneration, Error, MemoryBound, PartitionId, RestoreOrder, Result, Section, TableId};
 use paramesh_protocol::shard::Partition;
 
 use super::ParameterShard;
@@ -105,15 +105,24 @@ impl ParameterShard {
         let Some(load) = self.load.as_mut().filter(|load| load.order.id == id && load.outcome.is_none()) else {
             return;
         };
-        let arena = &mut self.store.arena;
+        let (arena, memory, mut full) = (&mut self.store.arena, &mut self.store.memory, None);
         match progress {
             LoadProgress::Expect(partition, table, rows) => {
                 if let (Some(partition), Some(&table)) = (load.partitions.get_mut(&partition), load.ids.get(&table)) {
-                    partition.reserve(table, rows, arena);
+                    // The index is made at once, and the rows come in batches that the margin has room for.
+                    let bytes = partition.bytes_for(table, rows);
+                    full = memory.room().check_copy(bytes as u64, false).err();
+                    if full.is_none() {
+                        partition.reserve(table, rows, arena);
+                    }
                 }
             }
             LoadProgress::Blocks(blocks) => {
-                for block in blocks {
+                let bytes = blocks.iter().map(|block| block.blob.len()).sum::<usize>();
+                full = memory.room().check_write(bytes as u64).err();
+                full = full.or_else(|| (!memory.map(arena, bytes)).then_some(MemoryBound::AddressSpace));
+
+                for block in blocks.into_iter().filter(|_| full.is_none()) {
                     let section = block.section();
                     if let (Some(partition), Some(&table)) =
                         (load.partitions.get_mut(&block.partition), load.ids.get(&section.table))
@@ -124,14 +133,13 @@ impl ParameterShard {
             }
             LoadProgress::Done(outcome) => load.outcome = Some(outcome),
         }
-        self.share.publish(arena);
-        if load.outcome.is_none() && self.share.is_full(arena) {
+        if let Some(bound) = full {
             context.cancel_future(load.task);
             let server = self.view.describe(self.id);
-            load.outcome =
-                Some(Err(Error::Refused(format!("the checkpoint does not fit in the memory limit of {server}"))));
+            load.outcome = Some(Err(Error::Refused(format!("the checkpoint does not fit: {server} is at {bound}"))));
         }
         self.out.urgent |= load.outcome.is_some();
+        self.note_received(4 * self.base.limits.frame_bytes);
         self.flush();
     }
 }

@@ -2,6 +2,7 @@
 
 mod background;
 mod fill;
+mod intake;
 mod load;
 mod report;
 mod save;
@@ -13,20 +14,22 @@ use std::time::Duration;
 use actix::{Addr, Context};
 use background::{Background, BackgroundTurn};
 use fill::ResumeScan;
+use intake::Intake;
 use load::{Load, LoadEvent};
 use paramesh_messages::{
-    Command, Epoch, Error, Matched, Message, Op, PartitionId, Replicated, Reply, Request, ShardId, Verb, View, Write,
+    Command, Entry, Epoch, Error, Matched, Message, Op, PartitionId, Query, Replicated, ReplicationItem, Reply,
+    Request, Room, ShardId, Verb, View, Write,
 };
 use paramesh_protocol::LinkId;
 use paramesh_protocol::probe::{Branch, Bug, planted, reached};
-use paramesh_protocol::shard::{Memory, Outgoing, Pace, Partition, Primary, Replica, ReplicaRole, ShardStore, Share};
+use paramesh_protocol::shard::{Outgoing, Pace, Partition, Primary, Replica, ReplicaRole, ServerMemory, ShardStore};
 pub use report::{CopyDigest, Inspect};
 use save::{Save, SaveEvent};
 use tokio::time::Instant;
 
 use crate::peers::Peers;
 use crate::supervision::{Base, actor};
-use crate::{Event, Link, NodeAgent, Priority, SupervisedActor};
+use crate::{Caller, Event, Link, NodeAgent, Priority, SupervisedActor};
 
 /// Partitions whose keys are looked up in one pass, before their entries are applied.
 const PARTITIONS_AT_ONCE: usize = 64;
@@ -38,7 +41,7 @@ pub struct ParameterShard {
     /// By partition.
     replicas: Vec<Option<Replica>>,
     store: ShardStore,
-    share: Share,
+    intake: Intake,
     /// The links that it has dialed, to its backups.
     peers: Peers,
     /// The links on which it has been sent requests.
@@ -66,7 +69,7 @@ pub struct ShardSetup {
     /// Which of its server's shards it is.
     pub index: usize,
     pub agent: Addr<NodeAgent>,
-    pub memory: Arc<Memory>,
+    pub memory: Arc<ServerMemory>,
 }
 
 actor!(ParameterShard {
@@ -88,9 +91,9 @@ impl SupervisedActor for ParameterShard {
             id: ShardId(base.world.random()),
             view: Arc::default(),
             replicas: Vec::new(),
-            store: ShardStore::new(base.limits),
-            share: Share::new(base.setup.memory.clone()),
-            peers: Peers::new(base.world.clone(), base.address.clone().recipient()),
+            store: ShardStore::new(base.limits, base.setup.memory.clone()),
+            intake: Intake::default(),
+            peers: Peers::new(base.world.clone(), Caller::Member, base.address.clone().recipient()),
             out: Outgoing::default(),
             touched: Vec::new(),
             held: VecDeque::new(),
@@ -112,6 +115,7 @@ impl SupervisedActor for ParameterShard {
     }
 
     fn begin(&mut self, _: &mut Context<Self>) {
+        self.measure_memory();
         self.report(true);
     }
 
@@ -125,17 +129,19 @@ impl SupervisedActor for ParameterShard {
 
         let owing = self.primaries().flat_map(|(_, primary)| primary.owing()).collect();
         let lost = self.peers.tick(&self.view, elapsed, &owing);
-        let mut held_bytes = 0;
+
         for (id, replica) in PartitionId::all(self.replicas.len()).zip(&mut self.replicas) {
             let Some(Replica { role, log, partition, .. }) = replica else { continue };
-            held_bytes += partition.held_bytes();
+
             if let ReplicaRole::Primary(primary) = role {
                 lost.iter().for_each(|&shard| primary.resend(shard, log, partition));
                 primary.announce(log, &mut self.out);
                 self.touched.extend((!lost.is_empty()).then_some(id));
             }
         }
-        self.share.held_bytes = held_bytes;
+        self.recount_memory();
+        self.ask_full_backups_for_room();
+        self.base.world.audit(&|| self.queue_sizes());
         self.pace.count(self.started.elapsed());
         self.reclaim_memory();
         self.check_save(elapsed, context);
@@ -176,6 +182,7 @@ impl ParameterShard {
             Event::Closed(link, closure) => {
                 self.peers.closed(&link, closure);
                 self.links.remove(&link.id());
+                self.intake.forget(link.id());
                 self.held.retain(|(from, ..)| *from != link);
                 for replica in self.replicas.iter_mut().flatten() {
                     if let ReplicaRole::Primary(primary) = &mut replica.role {
@@ -196,11 +203,19 @@ impl ParameterShard {
             Request::Ping => {}
             Request::Write(writes) => {
                 self.pace.serve(writes.len());
-                writes.into_iter().for_each(|(id, write)| self.write(&link, epoch, id, write));
+                let refusal = self.admit_frame(link.id(), writes.iter().filter_map(|(_, write)| write.op.blob()));
+                let mut room = self.store.memory.room();
+                writes
+                    .into_iter()
+                    .for_each(|(id, write)| self.write(link.id(), epoch, id, write, refusal.as_ref(), &mut room));
             }
             Request::Read(reads) => {
                 self.pace.serve(reads.len());
-                for read in reads {
+                let refusal = self.admit_frame(link.id(), reads.iter().filter_map(|read| read.query.blob()));
+                for mut read in reads {
+                    if let Some(refusal) = refusal.as_ref().filter(|_| read.after > 0) {
+                        (read.after, read.query) = (0, Query::Refuse(Box::new(refusal.clone())));
+                    }
                     match self.replicas.get_mut(read.partition.index()) {
                         Some(Some(Replica { role: ReplicaRole::Primary(primary), log, .. }))
                             if primary.term.epoch() <= epoch =>
@@ -212,34 +227,60 @@ impl ParameterShard {
                     }
                 }
             }
-            Request::Replicate(items) => {
+            Request::Cancel { chunk, partitions } => {
+                for id in partitions {
+                    if let Some(Some(Replica { role: ReplicaRole::Primary(primary), .. })) =
+                        self.replicas.get_mut(id.index())
+                    {
+                        primary.cancel(link.id(), chunk, &mut self.out);
+                    }
+                }
+            }
+            Request::Replicate(mut items) => {
+                self.note_received(items.iter_mut().map(|item| item.item.weight()).sum());
                 let copies = items.into_iter().filter_map(|item| self.receive(&link, item)).collect();
-                link.send(Reply::Matched { copies, full: self.share.is_full(&self.store.arena) });
+                link.send(Reply::Matched { copies, room: self.store.memory.room() });
             }
         }
     }
 
-    fn write(&mut self, link: &Link, epoch: Epoch, id: PartitionId, mut write: Write) {
-        let Some(Some(Replica { role: ReplicaRole::Primary(primary), log, partition, .. })) =
-            self.replicas.get_mut(id.index())
+    /// Logs a worker's write. `refusal` stands in for any write of rows, and `room` is what this shard has left.
+    fn write(
+        &mut self,
+        link: LinkId,
+        epoch: Epoch,
+        id: PartitionId,
+        mut write: Write,
+        refusal: Option<&Error>,
+        room: &mut Room,
+    ) {
+        let Some(Some(Replica { role: ReplicaRole::Primary(primary), log, .. })) = self.replicas.get_mut(id.index())
         else {
-            return self.out.moved(link.id());
+            return self.out.moved(link);
         };
         // A sender that does not know of this term will send all its writes again, in order, once it does.
-        if primary.term.epoch() > epoch {
-            return self.out.moved(link.id());
+        let term = primary.term;
+        if term.epoch() > epoch {
+            return self.out.moved(link);
         }
-        if let Op::Rows(Verb::Push | Verb::Assign | Verb::Load | Verb::Whole(_), blob) = &write.op {
-            let full_backup = || primary.followers().find(|&shard| self.peers.get(shard).is_some_and(|peer| peer.full));
-            let full = self.share.is_full(&self.store.arena).then_some(self.id).or_else(full_backup);
-            if let Some(shard) = full.filter(|_| partition.would_grow(blob, &mut self.store)) {
-                let server = self.view.describe(shard);
-                let error =
-                    format!("{server} is at its memory limit and takes no new rows; add a server, or remove rows");
-                write.op = Op::Refuse(Box::new(Error::Refused(error)));
+        if log.redirect(&write, link) {
+            reached(Branch::WriteRedirected);
+            return self.touched.push(id);
+        }
+        let reserved = match (&write.op, refusal) {
+            (Op::Rows(..), Some(refusal)) => Err(refusal.clone()),
+            (Op::Rows(Verb::Push | Verb::Assign | Verb::Load | Verb::Whole(_), blob), None) => {
+                self.reserve(id, blob, room)
             }
+            _ => Ok(0),
+        };
+        let growth_bytes = reserved.unwrap_or_else(|error| {
+            write.op = Op::Refuse(Box::new(error));
+            0
+        });
+        if let Some(replica) = &mut self.replicas[id.index()] {
+            replica.log.entries.push_back((Entry { term, command: Command::Write(write), growth_bytes }, Some(link)));
         }
-        log.append(primary.term, Command::Write(write), Some(link.id()));
         self.touched.push(id);
     }
 
@@ -261,7 +302,11 @@ impl ParameterShard {
             self.replicas[id.index()] = Some(Replica::new(replica_id, Partition::new(id)));
         }
         let replica = self.replicas[id.index()].as_mut()?;
-        let number = replica.receive(id, item, &mut self.store.arena);
+        let (was_complete, is_snapshot) = (replica.is_complete(), matches!(item, ReplicationItem::Snapshot { .. }));
+        let is_last_copy = is_snapshot && self.view.is_leaving(&self.view.partitions[id.index()]);
+        let number = replica.receive(id, item, is_last_copy, &mut self.store, &mut self.out);
+        // The scheduler counts a copy at its full size until it hears that the copy's bytes are among those reported.
+        self.out.urgent |= !was_complete && replica.is_complete();
         self.touched.push(id);
         Some(Matched { partition: id, term, replica_id, number: number?, complete: replica.is_complete() })
     }
@@ -269,9 +314,9 @@ impl ParameterShard {
     fn reply(&mut self, link: &Link, mut reply: Reply) {
         let Some((from, peer)) = self.peers.heard(link, &mut reply) else { return };
         match reply {
-            Reply::Matched { copies, full } => {
+            Reply::Matched { copies, room } => {
                 peer.unanswered.pop_front();
-                peer.full = full;
+                peer.room = room;
                 for matched in copies {
                     if let Some(Some(Replica { role: ReplicaRole::Primary(primary), .. })) =
                         self.replicas.get_mut(matched.partition.index())
@@ -289,7 +334,9 @@ impl ParameterShard {
     fn discard(&mut self, id: PartitionId) {
         if let Some(mut replica) = self.replicas[id.index()].take() {
             replica.demote(&mut self.out);
+            replica.release(usize::MAX, &mut self.store);
             replica.partition.release(&mut self.store.arena);
+            self.store.memory.publish(&self.store.arena);
             self.background.trimming = true;
         }
     }
@@ -323,6 +370,7 @@ impl ParameterShard {
             if replica.primary().is_none_or(|primary| primary.term != placement.term) {
                 replica.demote(&mut self.out);
                 if placement.primary() == self.id {
+                    replica.is_declined = false;
                     replica.role = ReplicaRole::Primary(Primary::new(id, placement, &replica.log));
                 }
             }
@@ -337,6 +385,7 @@ impl ParameterShard {
         self.pace.follow(self.started.elapsed(), self.primaries().count(), joining().next().is_some());
         self.takes_copies = joining().any(|holder| holder.shard == self.id);
         self.follow_save_order(context);
+        self.measure_memory();
         std::mem::take(&mut self.held)
             .into_iter()
             .for_each(|(link, epoch, request)| self.request(link, epoch, request));
@@ -367,8 +416,10 @@ impl ParameterShard {
         self.out.send_replies(&self.view, &self.replicas, &mut self.store, &mut reply);
         self.fill_copies();
         self.feed_save();
-        self.share.publish(&self.store.arena);
-        if let Some(job) = self.store.arena.next_pages(self.takes_copies) {
+        self.store.memory.publish(&self.store.arena);
+        if let Some(job) =
+            self.store.arena.next_pages(self.takes_copies, self.store.memory.unreserved_room().system_bytes as usize)
+        {
             // Workers wait for the pages of their writes and restores, but not for those of a new copy.
             let priority = if self.takes_copies { Priority::Idle } else { Priority::Usual };
             self.base.world.spare(priority, Box::new(job));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use actix::Context;
 use paramesh_messages::{DataGeneration, PartitionId, Rank, ShardId, ShardReport, Step};
 use paramesh_protocol::LinkId;
-use paramesh_protocol::shard::Partition;
+use paramesh_protocol::shard::{Partition, Replica};
 use tokio::sync::oneshot;
 
 use super::ParameterShard;
@@ -32,7 +32,7 @@ impl Reported {
     }
 }
 
-/// Asks for a digest of each complete copy.
+/// Asks for a digest of each complete copy. The shard also looks at how much memory is left.
 pub struct Inspect(pub oneshot::Sender<Vec<CopyDigest>>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,6 +59,7 @@ impl ParameterShard {
 
     pub(super) fn report_if_due(&mut self) {
         if self.base.now + self.base.limits.tick / 2 >= self.reported.at + self.view.settings.heartbeat_interval() {
+            self.measure_memory();
             self.report(false);
         }
     }
@@ -68,7 +69,10 @@ impl ParameterShard {
             shard: self.id,
             epoch: self.view.epoch,
             data_generation: self.view.data_generation,
-            bytes: self.share.bytes() as u64,
+            bytes: self.store.memory.used_bytes() as u64,
+            room: self.store.memory.unreserved_room(),
+            is_exhausted: self.store.memory.is_exhausted(),
+            full: self.full_shards(),
             moved_bytes: self.out.moved_bytes,
             waiting_for: self.waiting_for(None),
             saving: self.save.as_ref().and_then(|save| save.begun()),
@@ -78,12 +82,18 @@ impl ParameterShard {
         };
         let mut table_rows = BTreeMap::new();
         for ((id, placement), replica) in self.view.placements().zip(&self.replicas) {
+            let holder = placement.holder(self.id);
+            report.unfilled.extend(holder.filter(|_| !replica.as_ref().is_some_and(Replica::is_complete)).map(|_| id));
             let Some(replica) = replica else { continue };
+            report.declined.extend(holder.filter(|_| replica.is_declined).map(|holder| (id, holder)));
             let tables = replica.partition.tables();
             report.rows += tables.iter().map(|rows| rows.len() as u64).sum::<u64>();
             report.trained |= replica.partition.is_trained();
             let Some(primary) = replica.primary() else { continue };
             tables.iter().for_each(|rows| *table_rows.entry(rows.def().id).or_default() += rows.len() as u64);
+            report
+                .partition_bytes
+                .extend(Some((id, replica.partition.copy_bytes() as u64)).filter(|&(_, bytes)| bytes > 0));
             report.unapplied += replica.log.last() - replica.log.applied;
             report.skipped_rows += replica.partition.skipped_rows();
             report
@@ -100,6 +110,7 @@ impl ParameterShard {
     }
 
     pub(super) fn on_inspect(&mut self, Inspect(reply): Inspect, _: &mut Context<Self>) {
+        self.measure_memory();
         let copies = PartitionId::all(self.replicas.len()).zip(&self.replicas).filter_map(|(partition, replica)| {
             let replica = replica.as_ref().filter(|replica| replica.is_complete())?;
             let (applied, pending) = (replica.log.applied, replica.log.entries.len());

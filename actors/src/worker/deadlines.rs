@@ -1,51 +1,109 @@
 //! When a worker's call has waited too long, and whom it waited for (LIVE).
+//!
+//! A call that fails leaves its requests on the servers. Its reads are cancelled, but its writes may still apply. Either
+//! way its chunks keep their share of the budget until the servers have answered, so that retries cannot pile up (BOUND).
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use paramesh_messages::{Error, Health, Op, PartitionId, list};
-use paramesh_protocol::probe::{Branch, reached};
+use actix::Context;
+use paramesh_messages::{Error, Health, Op, PartitionId, Request, list};
+use paramesh_protocol::probe::{Branch, Bug, planted, reached};
+use tokio::sync::oneshot;
 
-use super::{SentChunk, WorkerClient};
+use super::{AwaitBudget, SentChunk, WorkerClient};
+use crate::{Caller, Closure};
 
 /// A primary that says nothing for this many heartbeat timeouts is not going to be replaced.
 const PATIENCE: u32 = 5;
 
+pub struct BudgetWait {
+    started: Duration,
+    timeout: Duration,
+    failure: oneshot::Sender<Error>,
+}
+
 impl WorkerClient {
+    pub(super) fn on_await_budget(&mut self, AwaitBudget { timeout, failure }: AwaitBudget, _: &mut Context<Self>) {
+        self.budget_waits.retain(|wait| !wait.failure.is_closed());
+        let timeout = timeout.unwrap_or(self.view.settings.step_timeout);
+        self.budget_waits.push(BudgetWait { started: self.base.next_tick(), timeout, failure });
+    }
+
     pub(super) fn check_deadlines(&mut self) {
-        let failed: Vec<_> =
-            self.sent.iter().filter_map(|(&number, sent)| Some((number, self.failure(sent)?))).collect();
-        for (number, error) in failed {
-            let sent = self.sent.remove(&number).expect("it was just seen");
-            if sent.changes_rows {
-                // Its sequence numbers must still be used, or the partition would wait for them for ever.
-                reached(Branch::WriteAbandoned);
-                for id in sent.open() {
-                    let writes = self.write_queues[id.index()].writes.iter_mut().flatten();
-                    let abandoned = || Op::Refuse(Box::new(Error::Refused("abandoned".into())));
-                    writes.filter(|(_, of)| *of == number).for_each(|(op, _)| *op = abandoned());
+        let failure = |sent: &SentChunk| self.failure(sent.open().collect(), sent.started, sent.timeout);
+        let waiting = self.sent.iter().filter(|(_, sent)| !sent.is_abandoned);
+        for (number, error) in Vec::from_iter(waiting.filter_map(|(&number, sent)| Some((number, failure(sent)?)))) {
+            self.abandon(number, error);
+        }
+        // No answer will come from a partition that is lost.
+        let view = &self.view;
+        self.sent
+            .retain(|_, sent| !sent.is_abandoned || sent.open().any(|id| !view.is_lost(&view.partitions[id.index()])));
+        for wait in std::mem::take(&mut self.budget_waits).into_iter().filter(|wait| !wait.failure.is_closed()) {
+            let in_the_way = self
+                .sent
+                .values()
+                .flat_map(SentChunk::open)
+                .filter(|id| !self.view.is_lost(&self.view.partitions[id.index()]));
+            match self.failure(in_the_way.collect(), wait.started, wait.timeout) {
+                Some(error) => {
+                    reached(Branch::BudgetWaitTimedOut);
+                    let _ = wait.failure.send(error);
                 }
+                None => self.budget_waits.push(wait),
             }
-            sent.call.fail(match error {
-                Error::Timeout(reason) if sent.changes_rows => Error::OutcomeUnknown(reason),
-                error => error,
-            });
+        }
+        self.answer_flushes();
+    }
+
+    fn abandon(&mut self, number: u64, error: Error) {
+        let Some(sent) = self.sent.get_mut(&number) else { return };
+        sent.is_abandoned = true;
+        sent.call.fail(match error {
+            Error::Timeout(reason) if sent.changes_rows => Error::OutcomeUnknown(reason),
+            error => error,
+        });
+        if sent.changes_rows {
+            // Its sequence numbers must still be used, or the partition would wait for them for ever.
+            reached(Branch::WriteAbandoned);
+            for id in sent.open() {
+                let writes = self.write_queues[id.index()].writes.iter_mut().flatten();
+                let abandoned = || Op::Refuse(Box::new(Error::Refused("abandoned".into())));
+                writes.filter(|(_, chunk)| *chunk == number).for_each(|(op, _)| *op = abandoned());
+            }
+        }
+        if planted(if sent.changes_rows { Bug::TimeoutFreesTheBudget } else { Bug::ReadOutlivesItsTimeout }) {
+            return drop(self.sent.remove(&number));
+        }
+        let mut by_primary = BTreeMap::<_, Vec<_>>::new();
+        for id in sent.open().filter(|_| !sent.reads.is_empty()) {
+            by_primary.entry(self.view.partitions[id.index()].primary()).or_default().push(id);
+        }
+        for (shard, partitions) in by_primary {
+            self.peers.send(&self.view, shard, Request::Cancel { chunk: number, partitions });
         }
     }
 
-    fn failure(&self, sent: &SentChunk) -> Option<Error> {
+    /// The error for a wait for `partitions`, once there is no point in waiting longer.
+    fn failure(&self, partitions: BTreeSet<PartitionId>, started: Duration, timeout: Duration) -> Option<Error> {
         let view = &self.view;
-        let primary = |id: PartitionId| view.partitions[id.index()].primary();
-        if sent.open().any(|id| view.is_lost(&view.partitions[id.index()])) {
+        if partitions.iter().any(|id| view.is_lost(&view.partitions[id.index()])) {
             return Some(view.loss());
         }
-        let (waited, patience) =
-            (self.base.now.saturating_sub(sent.started), PATIENCE * view.settings.heartbeat_timeout);
-        if waited <= patience.min(sent.timeout) {
-            return None;
-        }
-        let shards: BTreeSet<_> = sent.open().map(primary).collect();
+        let primary = |id: &PartitionId| view.partitions[id.index()].primary();
+        let shards: BTreeSet<_> = partitions.iter().map(primary).collect();
         let peers = || shards.iter().filter_map(|&shard| Some((shard, self.peers.get(shard)?)));
-        if let Some((shard, peer)) = peers().find(|(_, peer)| peer.silent > patience) {
+        // A worker that is joining holds up the others, so it does not wait for a server that has turned it away.
+        for (shard, peer) in peers().filter(|_| self.peers.caller == Caller::Newcomer) {
+            if let Some(Closure::Shortage(reason)) = &peer.closure {
+                return Some(Error::Refused(format!("cannot connect to {}: {reason}", view.describe(shard))));
+            }
+        }
+        let (waited, patience) = (self.base.now.saturating_sub(started), PATIENCE * view.settings.heartbeat_timeout);
+        if waited > patience.min(timeout)
+            && let Some((shard, peer)) = peers().find(|(_, peer)| peer.silent > patience)
+        {
             let cause = match (view.health(shard), &peer.closure) {
                 (Health::Up, Some(closure)) => {
                     format!("the scheduler hears it, but this worker's link to it failed: {closure}")
@@ -53,13 +111,13 @@ impl WorkerClient {
                 (Health::Up, None) => "the scheduler last saw it alive, but this worker cannot reach it".into(),
                 _ => "it has gone silent, and there is no other copy".into(),
             };
-            let partitions = list(sent.open().filter(|&id| primary(id) == shard));
-            let server = view.describe(shard);
+            let (server, partitions) =
+                (view.describe(shard), list(partitions.iter().filter(|id| primary(id) == shard)));
             return Some(Error::Timeout(format!(
                 "waited {waited:.1?} for {server}, which holds partitions {partitions}: {cause}"
             )));
         }
-        if waited <= sent.timeout {
+        if waited <= timeout {
             return None;
         }
         let ranks: BTreeSet<_> = peers().flat_map(|(_, peer)| &peer.waiting_for).collect();

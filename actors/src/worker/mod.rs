@@ -1,8 +1,10 @@
 //! The WorkerClient: it routes a worker's calls, numbers its writes, and sends again whatever a failure swallowed.
 
 mod call;
+mod clock;
 mod deadlines;
 mod meter;
+mod session;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
@@ -11,18 +13,20 @@ use std::time::Duration;
 
 use actix::{AsyncContext, Context, WrapFuture};
 pub use call::{CallProgress, CallState, Chunk, Work};
+use deadlines::BudgetWait;
 use futures_util::future::LocalBoxFuture;
 pub(crate) use meter::Meter;
 use meter::Timing;
 use paramesh_messages::{
     Admission, Author, Error, Message, Op, PartitionId, Read, ReadId, Reply, Request, ShardId, View, Write, WriteAck,
 };
-use paramesh_protocol::probe::{Branch, reached};
+use paramesh_protocol::probe::{Branch, Queue, reached};
+pub use session::{Budget, Session, await_ready, passed};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::peers::Peers;
 use crate::supervision::{Base, actor};
-use crate::{Event, Link, SupervisedActor, World};
+use crate::{Caller, Event, Link, SupervisedActor, World};
 
 pub struct WorkerClient {
     base: Base<Self>,
@@ -35,6 +39,9 @@ pub struct WorkerClient {
     sent: BTreeMap<u64, SentChunk>,
     next_chunk: u64,
     awaiting: Vec<AwaitReady>,
+    budget_waits: Vec<BudgetWait>,
+    /// Each with the number of the first chunk that it does not wait for.
+    flushes: Vec<(u64, Flush)>,
     meter: Meter,
 }
 
@@ -59,7 +66,10 @@ struct WriteQueue {
 
 struct SentChunk {
     call: Arc<dyn CallProgress>,
-    _permit: Option<OwnedSemaphorePermit>,
+    /// Its share of the budget, which it keeps for as long as any server may hold a piece of it (BOUND).
+    permit: Option<OwnedSemaphorePermit>,
+    /// Whether its call has failed. It then only waits for the servers to let go of it.
+    is_abandoned: bool,
     /// Each with whether it is still unanswered.
     partitions: Vec<(PartitionId, bool)>,
     /// The same pieces, if they are reads.
@@ -77,6 +87,18 @@ pub struct AwaitReady {
     pub reply: oneshot::Sender<Admission>,
 }
 
+/// A call is waiting for room in the budget. It is told if that takes too long, and drops `failure` once it has room.
+pub struct AwaitBudget {
+    pub timeout: Option<Duration>,
+    pub failure: oneshot::Sender<Error>,
+}
+
+/// Answered when the chunks of all earlier calls are answered, or have been given up on.
+pub struct Flush(pub oneshot::Sender<()>);
+
+/// The worker has reached all the servers, and dials them as a member from now on.
+pub struct Joined;
+
 /// Runs a task on the client's thread, where storage can be reached.
 pub struct RunTask(pub Box<dyn FnOnce(Rc<dyn World>) -> LocalBoxFuture<'static, ()> + Send>);
 
@@ -86,6 +108,9 @@ actor!(WorkerClient {
     Admission => on_admission,
     AwaitReady => on_await_ready,
     Chunk => on_chunk,
+    AwaitBudget => on_await_budget,
+    Flush => on_flush,
+    Joined => on_joined,
     RunTask => on_run,
     Meter => on_meter,
 });
@@ -104,11 +129,13 @@ impl SupervisedActor for WorkerClient {
         WorkerClient {
             view: Arc::default(),
             admission: None,
-            peers: Peers::new(base.world.clone(), base.address.clone().recipient()),
+            peers: Peers::new(base.world.clone(), Caller::Newcomer, base.address.clone().recipient()),
             write_queues: Vec::new(),
             sent: BTreeMap::new(),
             next_chunk: 0,
             awaiting: Vec::new(),
+            budget_waits: Vec::new(),
+            flushes: Vec::new(),
             meter: Meter::default(),
             base,
         }
@@ -128,6 +155,7 @@ impl SupervisedActor for WorkerClient {
             self.resend(|id| lost.contains(&view.partitions[id.index()].primary()));
         }
         self.check_deadlines();
+        self.base.world.audit(&|| vec![(Queue::SentChunks, self.sent.len())]);
     }
 }
 
@@ -196,7 +224,8 @@ impl WorkerClient {
         let timeout = timeout.unwrap_or(self.view.settings.step_timeout);
         let mut sent = SentChunk {
             call,
-            _permit: permit,
+            permit,
+            is_abandoned: false,
             partitions,
             reads: Vec::new(),
             unanswered,
@@ -232,6 +261,14 @@ impl WorkerClient {
 
     /// Sends again all that the `chosen` partitions have not answered.
     fn resend(&mut self, chosen: impl Fn(PartitionId) -> bool) {
+        // A shard that has lost the link, or the partition, has dropped the reads that were cancelled too.
+        for sent in self.sent.values_mut().filter(|sent| sent.is_abandoned && !sent.reads.is_empty()) {
+            for (_, open) in sent.partitions.iter_mut().filter(|(id, open)| *open && chosen(*id)) {
+                *open = false;
+                sent.unanswered -= 1;
+            }
+        }
+        self.sent.retain(|_, sent| sent.unanswered > 0);
         let (mut writes, mut reads) = (Frames::new(), Frames::new());
         for id in PartitionId::all(self.write_queues.len()).filter(|&id| chosen(id)) {
             (0..self.write_queues[id.index()].writes.len()).for_each(|offset| self.add_write(&mut writes, id, offset));
@@ -274,6 +311,7 @@ impl WorkerClient {
             Reply::Moved(epoch) if epoch > self.view.epoch => link.send(Message::WantView),
             _ => {}
         }
+        self.answer_flushes();
     }
 
     fn on_written(&mut self, WriteAck { partition, sequence, refusal }: WriteAck) -> Option<()> {
@@ -299,7 +337,7 @@ impl WorkerClient {
         let (partition, open) = sent.partitions.get_mut(piece).filter(|(_, open)| *open)?;
         *open = false;
         sent.unanswered -= 1;
-        if let Some(timing) = sent.timing.take_if(|_| sent.unanswered == 0) {
+        if let Some(timing) = sent.timing.take_if(|_| sent.unanswered == 0 && !sent.is_abandoned) {
             self.meter.record(timing);
         }
         answer(&*sent.call, *partition);
@@ -343,6 +381,25 @@ impl WorkerClient {
             let ready = self.awaiting.extract_if(.., |awaiting| self.view.formed || !awaiting.formed);
             ready.for_each(|awaiting| _ = awaiting.reply.send(admission));
         }
+    }
+
+    fn on_flush(&mut self, flush: Flush, _: &mut Context<Self>) {
+        self.flushes.push((self.next_chunk, flush));
+        self.answer_flushes();
+    }
+
+    fn answer_flushes(&mut self) {
+        if self.flushes.is_empty() {
+            return;
+        }
+        let is_awaited = |(_, sent): &(&u64, &SentChunk)| sent.permit.is_some() && !sent.is_abandoned;
+        let first_awaited = self.sent.iter().find(is_awaited).map_or(u64::MAX, |(&number, _)| number);
+        let over = self.flushes.extract_if(.., |(end, Flush(reply))| *end <= first_awaited || reply.is_closed());
+        over.for_each(|(_, Flush(reply))| _ = reply.send(()));
+    }
+
+    fn on_joined(&mut self, _: Joined, _: &mut Context<Self>) {
+        self.peers.caller = Caller::Member;
     }
 
     fn on_meter(&mut self, meter: Meter, _: &mut Context<Self>) {

@@ -63,6 +63,14 @@ struct Sealed<'a> {
     checkpoint: &'a RawValue,
 }
 
+/// Whether the directory of `storage` is itself a checkpoint, whatever it is called. Another program's `manifest.json`
+/// does not make it one.
+pub(super) async fn is_checkpoint(storage: &dyn Storage) -> Result<bool> {
+    let Some(size @ 1..) = storage.size("manifest.json").await? else { return Ok(false) };
+    let start = storage.read("manifest.json", 0..size.min(256)).await?;
+    Ok(String::from_utf8_lossy(&start).contains(FORMAT))
+}
+
 pub fn manifest_path(name: &str) -> String {
     format!("{name}/manifest.json")
 }
@@ -114,8 +122,13 @@ impl Manifest {
         if sound { Ok(manifest) } else { Err("its step, partitions, tables, bases or files are out of range".into()) }
     }
 
+    /// The size of its own files, without those of its bases.
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().fold(0, |sum, file| file.bytes.saturating_add(sum))
+    }
+
     pub fn info(&self, url: &str, name: &str) -> CheckpointInfo {
-        let bytes = self.files.iter().map(|file| file.bytes).sum();
-        CheckpointInfo { url: join(url, name), step: self.step, bytes, states: self.states.clone() }
+        let bytes = self.bytes();
+        CheckpointInfo { url: join(url, name), step: self.step, bytes, states: self.states.clone(), other_job: None }
     }
 }

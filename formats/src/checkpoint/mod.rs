@@ -3,6 +3,7 @@
 mod blocks;
 mod directory;
 mod manifest;
+mod owner;
 mod reader;
 
 pub use blocks::BlockWriter;
@@ -10,4 +11,5 @@ pub use blocks::{Block, BlockKind};
 pub use directory::{Directory, join};
 pub use directory::{Location, locate};
 pub use manifest::{Manifest, StoredLeaseSet, StoredTable};
+pub use owner::Owner;
 pub use reader::{CheckpointReader, StoredRows};

@@ -18,7 +18,7 @@ const NODES_PER_TICK: usize = 128;
 
 pub struct Announcer {
     tick: Duration,
-    /// How long saving may fail before the scheduler gives up.
+    /// How long saving may fail before the scheduler gives up. A running job is never given up for a shortage (ROOM).
     patience: Duration,
     listeners: BTreeMap<LinkId, Listener>,
     /// The last state that was saved, and its view in the form that is sent.
@@ -53,7 +53,8 @@ struct SaveInProgress {
     notices: Vec<(LinkId, Notice)>,
     /// Whether the last try has failed, and the next is due at the next tick.
     awaits_retry: bool,
-    failing_since: Option<Duration>,
+    /// Since when it has been failing, and how it last failed.
+    failure: Option<(Duration, Error)>,
 }
 
 fn send_all(notices: Vec<(LinkId, Notice)>) -> impl Iterator<Item = AnnouncerEffect> {
@@ -90,6 +91,17 @@ impl Announcer {
 
     pub fn detach(&mut self, link: LinkId) {
         self.listeners.remove(&link);
+        self.unsaved.retain(|(to, _)| *to != link);
+    }
+
+    /// How many notices for `link` wait for a save that has not begun.
+    pub fn unsent(&self, link: LinkId) -> usize {
+        self.unsaved.iter().filter(|(to, _)| *to == link).count()
+    }
+
+    /// Why the state cannot be saved, while that is so.
+    pub fn failure(&self) -> Option<&Error> {
+        self.saving.as_ref()?.failure.as_ref().map(|(_, error)| error)
     }
 
     /// Holds a notice back until the decisions made so far are saved.
@@ -117,7 +129,7 @@ impl Announcer {
             let view = Message::View(Arc::new(state.view.clone()));
             effects.extend(self.listeners.keys().map(|&link| AnnouncerEffect::Send(link, view.clone())));
         }
-        self.saving = Some(SaveInProgress { state, notices, awaits_retry: false, failing_since: None });
+        self.saving = Some(SaveInProgress { state, notices, awaits_retry: false, failure: None });
         effects
     }
 
@@ -151,11 +163,14 @@ impl Announcer {
         }
         reached(Branch::StateSaveFailed);
         let saving = self.saving.as_mut()?;
-        if saving.failing_since.is_none() {
+        if saving.failure.is_none() {
             tracing::error!("cannot save the scheduler's state, so nothing can change until it can: {error}");
         }
-        saving.awaits_retry = true;
-        (now > *saving.failing_since.get_or_insert(now) + self.patience).then_some(AnnouncerEffect::Exit(Err(error)))
+        let since = saving.failure.as_ref().map_or(now, |&(since, _)| since);
+        (saving.awaits_retry, saving.failure) = (true, Some((since, error.clone())));
+        let is_running = saving.state.view.ended.is_none() && self.saved.as_ref().is_some_and(|(view, _)| view.formed);
+        let may_pass = is_running && matches!(error, Error::Refused(_));
+        (now > since + self.patience && !may_pass).then_some(AnnouncerEffect::Exit(Err(error)))
     }
 
     /// Tries a failed save again, and exits once the nodes have heard that the job has ended. A server that is between
@@ -237,6 +252,16 @@ mod tests {
         assert_eq!(kinds(announcer.on_saved(SECOND, Ok(()))), ["view", "notice"]);
         assert_eq!(kinds(announcer.poll(SECOND, |_| state(2))), ["save"]);
         assert_eq!(kinds(announcer.on_saved(SECOND, Ok(()))), ["change", "notice"]);
+    }
+
+    #[test]
+    fn a_full_disk_never_ends_a_running_job() {
+        let (mut announcer, full) = (with_observer(), Error::Refused("no space left on device".into()));
+        announcer.poll(SECOND, |_| Some(State { view: View { formed: true, ..View::default() }, ..State::default() }));
+        announcer.on_saved(SECOND, Ok(()));
+        announcer.poll(SECOND, |_| state(2));
+        assert!([SECOND, 1000 * SECOND].into_iter().all(|now| announcer.on_saved(now, Err(full.clone())).is_empty()));
+        assert_eq!(announcer.failure(), Some(&full));
     }
 
     #[test]

@@ -68,6 +68,11 @@ impl Catalog {
             if config.tables.len() >= MAX_TABLES {
                 return Err(Error::Refused(format!("the cluster already has {MAX_TABLES} tables")));
             }
+            // Every partition pays a little for each table, and no shard could refuse that later.
+            if let Some(report) = facts.reports().find(|report| report.is_exhausted) {
+                let (server, bound) = (facts.view.describe(report.shard), report.room.system_bound);
+                return Err(Error::Refused(format!("{server} is at {bound}, and takes no new tables")));
+            }
             let writer = declared.first_values.then_some(member).transpose()?;
             let def = self.define(declared.clone());
             self.filling.extend(writer.map(|member| (def.id, member)));

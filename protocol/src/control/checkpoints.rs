@@ -52,11 +52,13 @@ pub struct Checkpoints {
 /// What the shards have been told to do.
 enum Order {
     Save(SaveAttempt),
-    Restore(Arc<RestoreOrder>, Box<Manifest>),
+    Restore(Arc<RestoreOrder>, Box<LoadRequest>),
 }
 
 /// A checkpoint that the task has found, and wants loaded.
+#[derive(Clone)]
 pub struct LoadRequest {
+    pub info: CheckpointInfo,
     pub url: String,
     pub name: String,
     pub manifest: Box<Manifest>,
@@ -178,8 +180,7 @@ impl Checkpoints {
         define: impl FnMut(Declaration) -> Arc<TableDef>,
     ) -> Vec<Effect> {
         let ended = |outcome: Attempt<bool>| vec![Effect::Act(Action::LoadEnded(outcome))];
-        let LoadRequest { url, name, manifest, mode } = request;
-        let info = manifest.info(&url, &name);
+        let LoadRequest { info, url, name, manifest, mode } = request.clone();
         if let Err(error) = facts.options.check_states(&info.states) {
             return ended(Err(error));
         }
@@ -208,7 +209,7 @@ impl Checkpoints {
             partitions,
             tables,
         });
-        self.order = Some(Order::Restore(order.clone(), manifest));
+        self.order = Some(Order::Restore(order.clone(), Box::new(request)));
         vec![Effect::SetRestoreOrder(Some(order))]
     }
 
@@ -220,19 +221,19 @@ impl Checkpoints {
                 let Some(outcome) = attempt.outcome(facts) else { return Vec::new() };
                 (None, Action::WriteEnded(outcome))
             }
-            Some(Order::Restore(order, manifest)) => {
+            Some(Order::Restore(order, request)) => {
                 let Some(outcome) = restore_attempt::outcome(facts, order) else { return Vec::new() };
-                let restored = (outcome == Ok(Some(()))).then(|| (order.clone(), manifest.clone()));
+                let restored = (outcome == Ok(Some(()))).then(|| (order.clone(), request.clone()));
                 (restored, Action::LoadEnded(outcome.map(|loaded| loaded.map(|()| true))))
             }
         };
-        let restored = restored.map(|(order, manifest)| self.finish_restore(order, *manifest));
+        let restored = restored.map(|(order, request)| self.finish_restore(order, *request));
         self.withdraw_order().into_iter().chain(restored).chain([Effect::Act(ended)]).collect()
     }
 
-    fn finish_restore(&mut self, order: Arc<RestoreOrder>, manifest: Manifest) -> Effect {
+    fn finish_restore(&mut self, order: Arc<RestoreOrder>, LoadRequest { info, manifest, .. }: LoadRequest) -> Effect {
         reached(Branch::Restored);
-        let info = manifest.info(&order.url, &order.name);
+
         tracing::info!("restored {} at step {}", info.url, info.step);
         let (url, evicts_workers) = (info.url.clone(), matches!(self.running, Some(Origin::Ticket(_))));
         (self.restored, self.is_trained, self.chain) = (Some(info), false, None);
@@ -346,7 +347,13 @@ mod tests {
         let load = |mode| {
             let mut checkpoints = Checkpoints::new(&State::default(), &cluster.options);
             checkpoints.on_trained();
-            let request = LoadRequest { url: "url".into(), name: "name".into(), manifest: manifest().into(), mode };
+            let request = LoadRequest {
+                info: manifest().info("url", "name"),
+                url: "url".into(),
+                name: "name".into(),
+                manifest: manifest().into(),
+                mode,
+            };
             checkpoints.order_load(cluster.facts(), request, Some(cluster.view.partitions.clone()), |_| unreachable!())
         };
         assert!(matches!(load(RestoreMode::Resume)[..], [Effect::Act(Action::LoadEnded(Ok(Some(false))))]));

@@ -112,7 +112,7 @@ impl Coordinator {
             Arc::make_mut(&mut state.view.config).save = None;
         }
         Ok(Coordinator {
-            workers: Workers::default(),
+            workers: Workers::new(&state),
             catalog: Catalog::new(&state, random[0]),
             barriers: Barriers::new(&state),
             leases: state.leases.clone(),
@@ -136,6 +136,7 @@ impl Coordinator {
     /// Returns the state to save next, if it differs from the `saved` one. A changed view gets the next epoch.
     pub fn propose(&mut self, saved: Option<&State>) -> Option<State> {
         let state = &mut self.known.state;
+        self.workers.store(state);
         self.catalog.store(state);
         self.barriers.store(state);
         self.checkpoints.store(state);
@@ -195,15 +196,16 @@ impl Coordinator {
         is_urgent
     }
 
-    pub fn on_ask(&mut self, asked_at: Duration, asker: Asker, identity: &Identity, ask: Ask) {
+    /// `unsent` is how many answers for the same link wait for a save.
+    pub fn on_ask(&mut self, asked_at: Duration, asker: Asker, identity: &Identity, ask: Ask, unsent: usize) {
         let from = self.known.state.roster.incarnation(identity).map(|node| (identity.role, node.rank, node.member));
         let question = Question { asker, from, ask, asked_at };
-        if let Ask::Barrier { number, purpose, timeout } = question.ask.clone() {
-            let effects = self.barriers.arrive(question, number, purpose, timeout, self.checkpoints.facts());
-            self.apply(effects);
-        } else if self.questions.iter().filter(|other| other.asker.link == asker.link).count() >= MAX_QUESTIONS {
+        if unsent + self.questions.iter().filter(|other| other.asker.link == asker.link).count() >= MAX_QUESTIONS {
             let error = Error::Refused(format!("this node has {MAX_QUESTIONS} calls waiting at the scheduler"));
             self.actions.push(Action::AnswerAtOnce(asker, Err(error)));
+        } else if let Ask::Barrier { number, purpose, timeout } = question.ask.clone() {
+            let effects = self.barriers.arrive(question, number, purpose, timeout, self.checkpoints.facts());
+            self.apply(effects);
         } else {
             self.questions.push(question);
         }
@@ -226,9 +228,9 @@ impl Coordinator {
             CheckpointEvent::Write { url, name, base, at_once } => {
                 self.checkpoints.order_save(SaveAttempt::new(facts, url, name, base, at_once, self.leases.to_stored()))
             }
-            CheckpointEvent::Load { url, name, manifest, mode } => {
+            CheckpointEvent::Load { info, url, name, manifest, mode } => {
                 let partitions = self.placer.place_new(facts, self.scaling.draining(), manifest.partitions as usize);
-                let request = LoadRequest { url, name, manifest, mode };
+                let request = LoadRequest { info, url, name, manifest, mode };
                 self.checkpoints.order_load(facts, request, partitions, |declared| self.catalog.define(declared))
             }
             CheckpointEvent::Saved(result) => self.checkpoints.on_saved(facts.now, result),
@@ -324,12 +326,18 @@ impl Coordinator {
             Ask::Lease(request) => return self.leases.ask(facts, question, request),
             Ask::Operate { ticket, purpose } => return self.checkpoints.ask(facts, question.asker, *ticket, purpose),
             Ask::Status | Ask::Stacks(_) | Ask::Barrier { .. } => unreachable!("these are never queued"),
+            Ask::Joined => {
+                self.workers.on_joined(question.worker()?.1);
+                Vec::new()
+            }
             Ask::Filled(table) => {
+                question.worker()?;
                 self.catalog.on_filled(*table);
                 Vec::new()
             }
-            Ask::Drop(table) => self.catalog.remove(*table),
+            Ask::Drop(table) => question.worker().map(|_| self.catalog.remove(*table))?,
             Ask::CheckpointEvery(schedule) => {
+                question.worker()?;
                 self.checkpoints.set_schedule(schedule.clone());
                 Vec::new()
             }
@@ -395,6 +403,10 @@ impl Coordinator {
                 self.replace_model(&order, url, leases);
             }
             Effect::EndJob(result) => self.end(result),
+            // A timeout reports no decision, and has to arrive even while the state cannot be saved.
+            Effect::Act(Action::Answer(asker, timeout @ Err(Error::Timeout(_)))) => {
+                self.actions.push(Action::AnswerAtOnce(asker, timeout))
+            }
             Effect::Act(action) => self.actions.push(action),
         }
     }
@@ -493,7 +505,7 @@ mod tests {
         nodes.roster.nodes().for_each(|node| coordinator.on_node(node.clone()));
         let formed = settle(&mut coordinator);
         let ask = Ask::Declare(Declaration::new("items", Shape::Table { dim: 1 }));
-        coordinator.on_ask(SECOND, Asker { link: LinkId(0), id: 0 }, &nodes.node("worker-0").identity, ask);
+        coordinator.on_ask(SECOND, Asker { link: LinkId(0), id: 0 }, &nodes.node("worker-0").identity, ask, 0);
         let declared = settle(&mut coordinator);
         coordinator.on_node(Node { standing: Standing::Dead, ..nodes.node("server-0") });
         vec![formed, declared, settle(&mut coordinator)]

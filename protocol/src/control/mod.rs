@@ -22,6 +22,7 @@
 mod admission;
 mod announcer;
 mod barriers;
+mod capacity;
 mod catalog;
 mod checkpoints;
 mod coordinator;

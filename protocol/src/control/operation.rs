@@ -67,6 +67,7 @@ pub enum CheckpointEvent {
     },
     /// Asks for the shards to load a checkpoint.
     Load {
+        info: CheckpointInfo,
         url: String,
         name: String,
         manifest: Box<Manifest>,
@@ -100,4 +101,7 @@ pub struct Chain {
     pub names: Vec<String>,
     /// The order that wrote the last of them.
     pub order: SaveId,
+    /// The version that storage gave each of their files, by its path. A file with another has been written to since.
+    #[serde(default)]
+    pub versions: BTreeMap<String, String>,
 }

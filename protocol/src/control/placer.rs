@@ -2,16 +2,21 @@
 //!
 //! The steps are: drop a copy that has failed, add a copy, count it once it is filled, change the primary, and drop the
 //! copy that it replaces. Failover, repair and rebalancing are all this one loop.
+//!
+//! The planner knows nothing of memory. Where one of its shards has no room for a copy, the copy stays where it is or
+//! goes to another shard, or else the partition has a copy too few until there is room (ROOM).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use paramesh_messages::{DataGeneration, Epoch, Health, Holder, Member, PartitionId, Placement, Role, ShardId, View};
+use paramesh_messages::{
+    DataGeneration, Epoch, Health, Holder, Member, MemoryBound, PartitionId, Placement, Role, ShardId, View,
+};
 
+use super::capacity::Capacity;
 use super::effect::Effect;
 use super::facts::Facts;
 use super::planner::{Planner, Site};
-use super::roster::Node;
 use crate::probe::{Branch, Bug, planted, reached};
 
 /// How many copies one shard may be sending or receiving at a time.
@@ -33,8 +38,14 @@ type Complaints = BTreeMap<ShardPair, Epoch>;
 pub struct Placer {
     /// The shards and the partitions that the plan was made for.
     planned_for: (Planner, DataGeneration),
-    /// The shards that each partition belongs on, the primary first.
+    /// The shards that each partition belongs on if all have room, the primary first.
+    ideal_plan: Vec<Vec<ShardId>>,
+    /// The same, given the room that they have.
     plan: Vec<Vec<ShardId>>,
+    /// The shards for whose lack of room a partition has too few copies in the plan.
+    blocking: BTreeMap<ShardId, MemoryBound>,
+    /// Until when a shard that has declined a copy is given no other, because its report may not show why.
+    declined_until: BTreeMap<ShardId, Duration>,
     /// Until when a shard is given nothing new to share with one that it has complained of.
     bans: BTreeMap<ShardPair, Duration>,
     /// Until when a link that was banned is not trusted. Each is here in both directions.
@@ -54,14 +65,6 @@ fn complaints(facts: Facts<'_>) -> Complaints {
         .flat_map(|report| report.unreachable.iter().map(|&other| ((report.shard, other), report.epoch)));
     // If the scheduler has not heard from one of the two either, that shard has failed, and not the link.
     all.filter(|&((one, other), _)| facts.is_fresh(one) && facts.is_fresh(other)).collect()
-}
-
-/// The servers that are at their memory limit.
-pub fn full_servers(facts: Facts<'_>) -> impl Iterator<Item = &Node> {
-    facts.roster.alive(Role::Server).filter(move |node| {
-        let reports = facts.heartbeats.of(node.id()).into_iter().flat_map(|heartbeat| &heartbeat.reports);
-        node.identity.memory_limit_bytes.is_some_and(|limit| reports.map(|report| report.bytes).sum::<u64>() >= limit)
-    })
 }
 
 impl Placer {
@@ -111,6 +114,11 @@ impl Placer {
         facts.heartbeats.moved_bytes() - self.moved_bytes_before
     }
 
+    /// The shards whose lack of memory leaves some partition with too few copies.
+    pub fn blocking(&self) -> impl Iterator<Item = (ShardId, MemoryBound)> {
+        self.blocking.iter().map(|(&shard, &bound)| (shard, bound))
+    }
+
     pub fn banned_links(&self) -> impl Iterator<Item = ShardPair> {
         self.bans.keys().copied()
     }
@@ -127,12 +135,13 @@ impl Placer {
         let planned_for = (self.planner(facts, draining), facts.view.data_generation);
         if has_dropped_copies || planned_for != self.planned_for {
             let shards = |placement: &Placement| placement.holders().map(|holder| holder.shard).collect();
-            self.plan = planned_for.0.plan(&Vec::from_iter(partitions.iter().map(shards)));
+            self.ideal_plan = planned_for.0.plan(&Vec::from_iter(partitions.iter().map(shards)));
             self.planned_for = planned_for;
             if facts.view.partitions.iter().all(|placement| placement.joining.is_none()) {
                 self.moved_bytes_before = facts.heartbeats.moved_bytes();
             }
         }
+        self.fit_plan(facts, &partitions);
         self.update_suspect_links(facts, &partitions);
 
         let can_wait = facts.roster.alive(Role::Server).filter(|node| draining.get(&node.member) == Some(&false));
@@ -144,15 +153,91 @@ impl Placer {
         if partitions == facts.view.partitions { Vec::new() } else { vec![Effect::SetPlacement(partitions)] }
     }
 
+    /// Makes the plan from the ideal one. Partitions that are about to lose their last copy get room first, then those
+    /// that lack a copy, and then those that only move.
+    fn fit_plan(&mut self, facts: Facts<'_>, partitions: &[Placement]) {
+        self.plan.clone_from(&self.ideal_plan);
+        let was_blocked = !std::mem::take(&mut self.blocking).is_empty();
+        let lacks_a_shard = |id: &PartitionId| {
+            self.ideal_plan[id.index()].iter().any(|&shard| partitions[id.index()].holder(shard).is_none())
+        };
+        let mut unplaced: Vec<_> = PartitionId::all(partitions.len()).filter(lacks_a_shard).collect();
+        if unplaced.is_empty() {
+            return;
+        }
+        let sites: BTreeMap<_, _> = self.planned_for.0.sites.iter().map(|site| (site.shard, site)).collect();
+        let staying = |id: &PartitionId| {
+            partitions[id.index()].copies.iter().filter(|copy| sites.contains_key(&copy.shard)).count()
+        };
+        unplaced.sort_by_cached_key(staying);
+        let mut capacity = Capacity::new(facts, partitions);
+        for id in unplaced {
+            let (placement, ideal) = (&partitions[id.index()], &self.ideal_plan[id.index()]);
+            if facts.view.is_lost(placement) {
+                continue;
+            }
+            let has_room = |capacity: &Capacity<'_>, shard, is_last_copy| {
+                !self.declined_until.contains_key(&shard) && capacity.check(shard, id, is_last_copy).is_ok()
+            };
+            let (mut plan, full): (Vec<_>, Vec<_>) = ideal.iter().partition(|&&shard| {
+                placement.holder(shard).is_some() || has_room(&capacity, shard, planted(Bug::CopyPassesTheFlag))
+            });
+            for shard in full {
+                let fits = |site: &&Site| {
+                    plan.iter().all(|other: &ShardId| {
+                        sites[other].server != site.server && !self.planned_for.0.bans.contains(&(*other, site.shard))
+                    })
+                };
+                let shares_a_host = |site: &&Site| plan.iter().any(|other| sites[other].host == site.host);
+                let others = sites.values().copied().filter(fits);
+                let is_last_copy = plan.is_empty() && facts.view.is_leaving(placement);
+                let other = placement
+                    .holders()
+                    .find_map(|holder| sites.get(&holder.shard).copied().filter(fits))
+                    .or_else(|| {
+                        others.clone().filter(|site| has_room(&capacity, site.shard, false)).min_by_key(shares_a_host)
+                    })
+                    .or_else(|| others.clone().find(|site| is_last_copy && has_room(&capacity, site.shard, true)));
+                match other {
+                    Some(site) => {
+                        reached(Branch::CopyRedirected);
+                        plan.push(site.shard);
+                    }
+                    None => {
+                        self.blocking.extend(capacity.check(shard, id, is_last_copy).err().map(|bound| (shard, bound)))
+                    }
+                }
+            }
+            plan.iter().filter(|&&shard| placement.holder(shard).is_none()).for_each(|&shard| capacity.take(shard, id));
+            self.plan[id.index()] = plan;
+        }
+        if let Some((&shard, bound)) = self.blocking.first_key_value().filter(|_| !was_blocked) {
+            tracing::warn!(
+                "some partitions have too few copies, because {} is at {bound}; add a server",
+                facts.view.describe(shard)
+            );
+        }
+    }
+
     /// Drops the copies that have failed, and counts those that are filled. Returns whether any was dropped.
     fn follow_reports(&mut self, facts: Facts<'_>, partitions: &mut [Placement]) -> bool {
         let complaints = complaints(facts);
         self.update_bans(facts, &complaints);
         let filled: BTreeSet<_> = facts.reports().flat_map(|report| &report.filled).collect();
+        let declined: BTreeSet<_> = facts.reports().flat_map(|report| &report.declined).collect();
+        self.declined_until.retain(|_, until| facts.now < *until);
+        self.declined_until
+            .extend(declined.iter().map(|(_, holder)| (holder.shard, facts.now + facts.options.heartbeat_timeout)));
         let mut has_dropped = false;
         for (id, placement) in PartitionId::all(partitions.len()).zip(partitions) {
             let holders = placement.holders().count();
             self.drop_failed(facts, placement, &complaints);
+            // A copy that has been declined has all that was acknowledged, so it stays while it may have to take over.
+            if !declined.is_empty() && facts.is_fresh(placement.primary()) {
+                let primary = placement.primary();
+                placement.copies.retain(|copy| copy.shard == primary || !declined.contains(&(id, *copy)));
+                placement.joining.take_if(|holder| declined.contains(&(id, *holder)));
+            }
             has_dropped |= placement.holders().count() < holders;
             placement.copies.extend(placement.joining.take_if(|holder| filled.contains(&(id, *holder))));
         }
@@ -260,8 +345,7 @@ impl Placer {
             let ends = placement.joining.into_iter().flat_map(|joining| [placement.primary(), joining.shard]);
             ends.for_each(|shard| *moves.entry(shard).or_default() += 1);
         }
-        // More rows could get a full server killed, and its copies lost too.
-        let full: BTreeSet<_> = full_servers(facts).flat_map(|node| &node.shards).map(|shard| shard.id).collect();
+
         for is_repair in [true, false] {
             for (placement, plan) in partitions.iter_mut().zip(&self.plan) {
                 if placement.joining.is_some() || is_repair != (placement.copies.len() < plan.len()) {
@@ -272,7 +356,6 @@ impl Placer {
                 let can_begin = |&&shard: &&ShardId| {
                     placement.holder(shard).is_none()
                         && is_free(shard)
-                        && !full.contains(&shard)
                         && !self.planned_for.0.bans.contains(&(primary, shard))
                 };
                 if let Some(&shard) = plan.iter().find(can_begin)
@@ -289,6 +372,8 @@ impl Placer {
 
 #[cfg(test)]
 mod tests {
+    use paramesh_messages::Room;
+
     use super::super::testing::{Fixture, shard};
     use super::*;
 
@@ -327,6 +412,38 @@ mod tests {
         assert_eq!(step(&mut placer, &mut cluster, &draining), (vec![0], Some(1)));
         report_filled(&mut cluster, 0);
         assert_eq!(step(&mut placer, &mut cluster, &draining), (vec![1], None));
+    }
+
+    /// Server 0 is the primary of a partition of 100 bytes. The others have this much room below their flag and their machine.
+    fn with_rooms(holders: &[u32], rooms: &[(u64, u64)]) -> Fixture {
+        let mut cluster = Fixture::one_partition(1 + rooms.len() as u32, holders);
+        cluster.report(0, |report| report.partition_bytes = vec![(PartitionId(0), 100)]);
+        for (&(flag_bytes, system_bytes), server) in rooms.iter().zip(1..) {
+            cluster.report(server, |report| {
+                report.room = Room { flag_bytes, system_bytes, system_bound: MemoryBound::Machine }
+            });
+        }
+        cluster
+    }
+
+    #[test]
+    fn a_repair_goes_to_whichever_server_has_room_and_otherwise_waits() {
+        for (rooms, expected) in [([0, 99, 100], Some(3)), ([0, 100, 99], Some(2)), ([0, 99, 99], None)] {
+            let (mut cluster, mut placer) = (with_rooms(&[0, 1], &rooms.map(|room| (room, 1000))), Placer::default());
+            cluster.kill(1);
+            assert_eq!(step(&mut placer, &mut cluster, &Draining::new()), (vec![0], expected));
+            assert_eq!(placer.blocking().count(), usize::from(expected.is_none()));
+        }
+    }
+
+    #[test]
+    fn a_last_copy_may_pass_the_flag_but_no_other_limit() {
+        for (system_bytes, expected) in [(100, Some(1)), (99, None)] {
+            let mut cluster = with_rooms(&[0], &[(0, system_bytes)]);
+            cluster.view.shards[0].draining = true;
+            let draining = [(cluster.node("server-0").member, true)].into();
+            assert_eq!(step(&mut Placer::default(), &mut cluster, &draining), (vec![0], expected));
+        }
     }
 
     #[test]

@@ -130,7 +130,15 @@ impl Scaling {
         let shard_bytes = bytes / left.iter().map(|node| node.shards.len() as u64).sum::<u64>().max(1);
         for node in left {
             let needed = shard_bytes * node.shards.len() as u64;
-            if let Some(limit) = node.identity.memory_limit_bytes.filter(|&limit| needed > limit) {
+            let reports = facts.heartbeats.of(node.id()).into_iter().flat_map(|heartbeat| &heartbeat.reports);
+            let system_limit = reports
+                .clone()
+                .map(|report| report.room.system_bytes)
+                .max()
+                .unwrap_or(u64::MAX)
+                .saturating_add(reports.map(|report| report.bytes).sum());
+            let limit = node.identity.memory_limit_bytes.unwrap_or(u64::MAX).min(system_limit);
+            if needed > limit {
                 return Err(Error::Refused(format!(
                     "{} would need {needed} bytes, and its memory limit is {limit}",
                     node.describe()

@@ -38,6 +38,9 @@ pub struct State {
     /// The checkpoint that the partitions were restored from, until training changes them.
     pub restored: Option<CheckpointInfo>,
     pub trained: bool,
+    /// The workers that have a seat but have not finished joining, each with whether the seat was there before it.
+    #[serde(default)]
+    pub joining: BTreeMap<Member, bool>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

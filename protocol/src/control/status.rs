@@ -9,7 +9,7 @@ use paramesh_messages::{
 use super::barriers::Barriers;
 use super::checkpoints::Checkpoints;
 use super::facts::Facts;
-use super::placer::{Placer, full_servers};
+use super::placer::Placer;
 use super::roster::{Node, Standing};
 use super::scaling::Scaling;
 use super::workers::{Workers, missing_at_start};
@@ -126,6 +126,28 @@ impl StatusSources<'_> {
         status
     }
 
+    /// A sentence for each node that has run out of something (ROOM).
+    fn shortages(&self) -> Vec<String> {
+        let Facts { view, roster, heartbeats, .. } = self.facts;
+        let full = self.facts.reports().flat_map(|report| report.full.iter().copied()).chain(self.placer.blocking());
+        let full: BTreeMap<_, _> =
+            full.filter_map(|(shard, bound)| Some((view.shard(shard)?.node.as_str(), bound))).collect();
+        let mut sentences = Vec::new();
+        for node in roster.nodes().filter(|node| node.standing == Standing::Alive) {
+            let Some(heartbeat) = heartbeats.of(node.id()) else { continue };
+            let used_bytes: u64 = heartbeat.reports.iter().map(|report| report.bytes).sum();
+            if let Some(bound) = full.get(node.id()) {
+                let limit = node.identity.memory_limit_bytes.filter(|&limit| used_bytes > limit + limit / 16);
+                let place = limit.map_or(format!("at {bound}"), |limit| {
+                    format!("past its memory limit of {limit} bytes, with {used_bytes}")
+                });
+                sentences.push(format!("new rows and copies wait for memory on {}, which is {place}", node.describe()));
+            }
+            sentences.extend(heartbeat.shortages.iter().map(|shortage| format!("{} {shortage}", node.describe())));
+        }
+        sentences
+    }
+
     fn waiting(&self) -> Vec<String> {
         let (view, roster) = (self.facts.view, self.facts.roster);
         let mut waiting = Vec::new();
@@ -187,9 +209,7 @@ impl StatusSources<'_> {
         );
         waiting
             .extend(view.partitions.iter().any(|placement| view.is_lost(placement)).then(|| view.loss().to_string()));
-        waiting.extend(
-            full_servers(self.facts).map(|node| format!("new rows and copies wait for memory on {}", node.describe())),
-        );
+        waiting.extend(self.shortages());
         let bans = self.placer.banned_links();
         waiting
             .extend(bans.map(|(one, other)| format!("{} cannot reach {}", view.describe(one), view.describe(other))));

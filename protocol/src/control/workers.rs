@@ -5,17 +5,21 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use paramesh_messages::{Error, Rank, Role, Seat, list};
+use paramesh_messages::{Error, Member, Rank, Role, Seat, list};
 
 use super::effect::Effect;
 use super::facts::Facts;
 use super::options::OnWorkerLoss;
 use super::roster::{Node, Standing};
+use super::state::{State, update};
 
 #[derive(Default)]
 pub struct Workers {
     /// Since when each vacant seat has been holding the job up.
     vacant_since: BTreeMap<Rank, Duration>,
+    /// The workers that have a seat but whose `connect` has not returned, each with whether the seat was there before it.
+    /// Such a worker has done nothing, so losing it leaves the job as it was.
+    joining: BTreeMap<Member, bool>,
 }
 
 /// Says which nodes the cluster still needs in order to start, if there are any.
@@ -34,29 +38,49 @@ pub fn missing_at_start(facts: Facts<'_>) -> Option<String> {
 }
 
 impl Workers {
+    pub fn new(state: &State) -> Workers {
+        Workers { joining: state.joining.clone(), ..Workers::default() }
+    }
+
+    pub fn store(&self, state: &mut State) {
+        update(&mut state.joining, &self.joining);
+    }
+
+    pub fn on_joined(&mut self, worker: Member) {
+        self.joining.remove(&worker);
+    }
+
     /// The ranks whose replacement the job is waiting for.
     pub fn vacancies(&self) -> impl Iterator<Item = Rank> {
         self.vacant_since.keys().copied()
     }
 
     /// Follows a change in a worker's standing.
-    pub fn on_change(&self, facts: Facts<'_>, worker: &Node) -> Vec<Effect> {
+    pub fn on_change(&mut self, facts: Facts<'_>, worker: &Node) -> Vec<Effect> {
         let (rank, member, options, formed) = (worker.rank, Some(worker.member), facts.options, facts.view.formed);
         let mut seats = facts.view.config.seats.clone();
         // The first worker of another job on the same cluster must not step without the others.
         if seats.is_empty() && worker.standing == Standing::Alive && rank.0 < options.workers {
             seats = options.vacant_seats();
         }
-        match (seats.binary_search_by_key(&rank, |seat| seat.rank), &worker.standing) {
+        let position = seats.binary_search_by_key(&rank, |seat| seat.rank);
+        let mut was_joining = None;
+        if worker.standing != Standing::Alive {
+            was_joining = self.joining.remove(&worker.member);
+        } else if !facts.is_seated(rank, worker.member) {
+            self.joining.insert(worker.member, position.is_ok());
+        }
+        let awaits_replacement = options.on_worker_loss == OnWorkerLoss::Wait
+            || !formed
+            || options.on_worker_loss == OnWorkerLoss::Fail && was_joining.is_some();
+        match (position, &worker.standing) {
             (Ok(at), Standing::Alive) => seats[at].member = member,
             (Err(at), Standing::Alive) => seats.insert(at, Seat { rank, member }),
             (Err(_), _) => {}
             (Ok(at), _) if seats[at].member != member => {}
             // A rank that the start never asked for must not become one that it waits for.
-            (Ok(at), _) if !formed && rank.0 >= options.workers => _ = seats.remove(at),
-            (Ok(at), Standing::Evicted(_)) if options.on_worker_loss == OnWorkerLoss::Wait || !formed => {
-                seats[at].member = None
-            }
+            (Ok(at), _) if !formed && rank.0 >= options.workers || was_joining == Some(false) => _ = seats.remove(at),
+            (Ok(at), Standing::Evicted(_)) if awaits_replacement => seats[at].member = None,
             (Ok(_), Standing::Evicted(reason)) if options.on_worker_loss == OnWorkerLoss::Fail => {
                 let error = format!("the job has failed, as --on-worker-loss says it should: {reason}");
                 return vec![Effect::EndJob(Err(Error::Failed(error)))];
@@ -137,6 +161,19 @@ mod tests {
         assert_eq!(members(&lose_worker_1(OnWorkerLoss::Wait)), [Some(Member(2)), None]);
         assert_eq!(members(&lose_worker_1(OnWorkerLoss::Continue)), [Some(Member(2))]);
         assert!(matches!(lose_worker_1(OnWorkerLoss::Fail)[..], [Effect::EndJob(Err(Error::Failed(_)))]));
+    }
+
+    #[test]
+    fn an_extra_worker_that_never_finished_joining_leaves_no_trace_under_any_policy() {
+        for policy in [OnWorkerLoss::Wait, OnWorkerLoss::Continue, OnWorkerLoss::Fail] {
+            let (mut cluster, mut workers) = (Fixture::formed(1, 2), Workers::default());
+            let (extra, seat) = (cluster.node("worker-1"), cluster.config().seats.pop().unwrap());
+            cluster.options.on_worker_loss = policy;
+            workers.on_change(cluster.facts(), &extra);
+            cluster.config().seats.push(seat);
+            let lost = Node { standing: Standing::Evicted("it is gone".into()), ..extra };
+            assert_eq!(members(&workers.on_change(cluster.facts(), &lost)), [Some(Member(2))]);
+        }
     }
 
     #[test]

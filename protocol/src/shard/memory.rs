@@ -1,55 +1,243 @@
-//! A server's memory limit, which its shards share.
+//! How much memory a shard has, has promised, and may still take (ROOM).
+//!
+//! Copies of a partition grow at the same entry, so they would also run out of memory together. That is why room is
+//! reserved before a write is logged or a copy is begun: whatever has been accepted can be applied.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use paramesh_messages::{MemoryBound, Room};
 use paramesh_tables::Arena;
 
-/// What a server's rows, indexes and held pushes take, and may take.
+/// What all the shards of one server have and have reserved.
 #[derive(Debug, Default)]
-pub struct Memory {
+pub struct ServerMemory {
     limit_bytes: Option<usize>,
+    /// Rows, indexes, counters and held writes.
     used_bytes: AtomicUsize,
+    reserved_bytes: AtomicUsize,
 }
 
-impl Memory {
-    pub fn new(limit_bytes: Option<u64>) -> Arc<Memory> {
-        Arc::new(Memory { limit_bytes: limit_bytes.map(|bytes| bytes as usize), used_bytes: AtomicUsize::new(0) })
+impl ServerMemory {
+    pub fn new(limit_bytes: Option<u64>) -> Arc<ServerMemory> {
+        Arc::new(ServerMemory { limit_bytes: limit_bytes.map(|bytes| bytes as usize), ..ServerMemory::default() })
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.used_bytes.load(Relaxed)
+    }
+
+    pub fn reserved_bytes(&self) -> usize {
+        self.reserved_bytes.load(Relaxed)
     }
 }
 
-/// One shard's part of it.
-pub struct Share {
-    memory: Arc<Memory>,
+/// How far the process is from one of the system's limits, counting all that it and its neighbours have taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Headroom {
+    pub bound: MemoryBound,
+    pub left_bytes: usize,
+    /// How much of that is kept for buffers, checkpoints and the heap, and is never given to new rows.
+    pub margin_bytes: usize,
+}
+
+/// The memory that a shard has promised, but does not use yet.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Reserved {
+    /// For the entries in its logs.
+    pub logged_bytes: usize,
+    /// For the writes that are held until their step ends.
     pub held_bytes: usize,
-    published_bytes: usize,
+    /// For the rows that its new copies have yet to receive.
+    pub copy_bytes: usize,
 }
 
-impl Share {
-    pub fn new(memory: Arc<Memory>) -> Share {
-        Share { memory, held_bytes: 0, published_bytes: 0 }
+impl Reserved {
+    #[inline]
+    fn total(self) -> usize {
+        self.logged_bytes + self.held_bytes + self.copy_bytes
     }
+}
 
-    pub fn bytes(&self) -> usize {
-        self.published_bytes
-    }
+/// One shard's account.
+pub struct ShardMemory {
+    server: Arc<ServerMemory>,
+    pub reserved: Reserved,
+    /// What its partitions take outside the arena.
+    pub heap_bytes: usize,
+    /// What it has last added to the server's totals.
+    published_used: usize,
+    published_reserved: usize,
+    measured: Measured,
+}
 
-    pub fn publish(&mut self, arena: &Arena) {
-        let bytes = arena.used_bytes() + self.held_bytes;
-        if bytes != self.published_bytes {
-            self.memory.used_bytes.fetch_add(bytes.wrapping_sub(self.published_bytes), Ordering::Relaxed);
-            self.published_bytes = bytes;
+/// The system's limits, as of the last look at them.
+struct Measured {
+    server_used: usize,
+    arena_used: usize,
+    /// The free pages of the arena that any table's rows fit in.
+    reusable_bytes: usize,
+    arena_room: usize,
+    /// The room below the nearest limit that the server's shards share, and that limit.
+    shared_room: (usize, MemoryBound),
+    /// The same if half of each margin is used too. That half is for what a shard cannot refuse.
+    last_resort_room: usize,
+    is_exhausted: bool,
+}
+
+impl ShardMemory {
+    pub fn new(server: Arc<ServerMemory>) -> ShardMemory {
+        let measured = Measured {
+            server_used: 0,
+            arena_used: 0,
+            reusable_bytes: 0,
+            arena_room: Arena::LIMIT_BYTES,
+            shared_room: (usize::MAX, MemoryBound::Machine),
+            last_resort_room: usize::MAX,
+            is_exhausted: false,
+        };
+        ShardMemory {
+            server,
+            reserved: Reserved::default(),
+            heap_bytes: 0,
+            published_used: 0,
+            published_reserved: 0,
+            measured,
         }
     }
 
-    pub fn is_full(&self, arena: &Arena) -> bool {
-        arena.used_bytes() >= Arena::LIMIT_BYTES
-            || self.memory.limit_bytes.is_some_and(|limit| self.memory.used_bytes.load(Ordering::Relaxed) >= limit)
+    pub fn used_bytes(&self) -> usize {
+        self.published_used
+    }
+
+    /// Lets the server's other shards see what this one has now.
+    pub fn publish(&mut self, arena: &Arena) {
+        let update = |total: &AtomicUsize, published: &mut usize, bytes: usize| {
+            if bytes != *published {
+                total.fetch_add(bytes.wrapping_sub(std::mem::replace(published, bytes)), Relaxed);
+            }
+        };
+        update(&self.server.used_bytes, &mut self.published_used, arena.used_bytes() + self.heap_bytes);
+        update(&self.server.reserved_bytes, &mut self.published_reserved, self.reserved.total());
+    }
+
+    /// Takes a new look at the system's limits. `extent_pages` is the longest run of pages that any table needs.
+    pub fn measure(&mut self, arena: &Arena, extent_pages: usize, headrooms: &[Headroom]) {
+        self.publish(arena);
+        let reusable_bytes = arena.reusable_bytes(extent_pages);
+        let room = |headroom: &Headroom, margin_bytes: usize| {
+            let left = headroom.left_bytes.saturating_sub(margin_bytes);
+            match headroom.bound {
+                // These count the pages that are touched.
+                MemoryBound::Container | MemoryBound::Machine => left,
+                // The others count those that are mapped, which the arena does a region at a time and never undoes.
+                _ => {
+                    left / Arena::REGION_ADDRESS_BYTES * Arena::REGION_BYTES + arena.mapped_bytes() - arena.top_bytes()
+                        + reusable_bytes
+                }
+            }
+        };
+        let rooms = headrooms.iter().map(|headroom| (room(headroom, headroom.margin_bytes), headroom.bound));
+        self.measured = Measured {
+            server_used: self.server.used_bytes(),
+            arena_used: arena.used_bytes(),
+            reusable_bytes,
+            arena_room: (Arena::LIMIT_BYTES + reusable_bytes).saturating_sub(arena.top_bytes()),
+            shared_room: rooms.min_by_key(|&(bytes, _)| bytes).unwrap_or((usize::MAX, MemoryBound::Machine)),
+            last_resort_room: headrooms
+                .iter()
+                .map(|headroom| room(headroom, headroom.margin_bytes / 2))
+                .min()
+                .unwrap_or(usize::MAX),
+            is_exhausted: headrooms.iter().any(|headroom| headroom.left_bytes < headroom.margin_bytes / 2),
+        };
+    }
+
+    /// What is left if the shard has reserved `own` bytes, and its whole server `all`.
+    fn room_besides(&self, own: usize, all: usize, shared_room: usize) -> Room {
+        let (measured, used) = (&self.measured, self.server.used_bytes());
+        let shared = shared_room.saturating_sub(used.saturating_sub(measured.server_used) + all);
+        let arena = measured.arena_room.saturating_sub(self.arena_growth() + own);
+        Room {
+            flag_bytes: self.server.limit_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(used + all) as u64),
+            system_bytes: shared.min(arena) as u64,
+            system_bound: if shared < arena { measured.shared_room.1 } else { MemoryBound::Shard },
+        }
+    }
+
+    fn arena_growth(&self) -> usize {
+        self.published_used.saturating_sub(self.heap_bytes + self.measured.arena_used)
+    }
+
+    fn server_reserved(&self) -> usize {
+        self.server.reserved_bytes() - self.published_reserved + self.reserved.total()
+    }
+
+    /// What it can still promise.
+    pub fn room(&self) -> Room {
+        self.room_besides(self.reserved.total(), self.server_reserved(), self.measured.shared_room.0)
+    }
+
+    /// What would be left if nothing were reserved. The scheduler counts the copies on their way by itself.
+    pub fn unreserved_room(&self) -> Room {
+        self.room_besides(0, 0, self.measured.shared_room.0)
+    }
+
+    /// What it can take if it has to: a backup's entries, which their primary has accepted, and large answers.
+    pub fn last_resort_bytes(&self) -> usize {
+        self.room_besides(self.reserved.total(), self.server_reserved(), self.measured.last_resort_room).system_bytes
+            as usize
+    }
+
+    /// Whether the process has used up half of a margin, so that even the heap is about to run out.
+    pub fn is_exhausted(&self) -> bool {
+        self.measured.is_exhausted
+    }
+
+    /// Maps the memory for all that is reserved and `bytes` more. Returns whether the system had it.
+    #[inline]
+    pub fn map(&self, arena: &mut Arena, bytes: usize) -> bool {
+        let reusable = self.measured.reusable_bytes.saturating_sub(self.arena_growth());
+        arena.map_ahead((self.reserved.total() + bytes).saturating_sub(reusable))
     }
 }
 
-impl Drop for Share {
+impl Drop for ShardMemory {
     fn drop(&mut self) {
-        self.memory.used_bytes.fetch_sub(self.published_bytes, Ordering::Relaxed);
+        self.server.used_bytes.fetch_sub(self.published_used, Relaxed);
+        self.server.reserved_bytes.fetch_sub(self.published_reserved, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn what_one_shard_reserves_is_no_room_for_another_until_that_shard_is_gone() {
+        let server = ServerMemory::new(Some(100));
+        let (mut one, other) = (ShardMemory::new(server.clone()), ShardMemory::new(server));
+        (one.heap_bytes, one.reserved.copy_bytes) = (10, 60);
+        one.publish(&Arena::default());
+        assert_eq!([one.room(), other.room(), other.unreserved_room()].map(Room::bytes), [30, 30, 90]);
+        drop(one);
+        assert_eq!(other.room().bytes(), 100);
+    }
+
+    #[test]
+    fn the_nearest_of_the_systems_limits_counts_less_its_margin() {
+        let (mut memory, arena) = (ShardMemory::new(ServerMemory::new(None)), Arena::default());
+        assert_eq!(memory.room().check_write(61 << 30), Err(MemoryBound::Shard));
+        let headroom = |bound, left| Headroom { bound, left_bytes: left * MIB, margin_bytes: 100 * MIB };
+        memory.measure(&arena, 1, &[headroom(MemoryBound::Machine, 900), headroom(MemoryBound::Container, 300)]);
+        assert_eq!((memory.room().system_bytes, memory.last_resort_bytes()), (200 << 20, 250 * MIB));
+        // Two whole regions fit in 200 MiB of address space.
+        memory.measure(&arena, 1, &[headroom(MemoryBound::AddressSpace, 300)]);
+        assert_eq!(
+            [128, 129].map(|mib| memory.room().check_write(mib << 20)),
+            [Ok(()), Err(MemoryBound::AddressSpace)]
+        );
     }
 }

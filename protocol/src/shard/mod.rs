@@ -11,7 +11,7 @@ mod partition;
 mod primary;
 mod replica;
 
-pub use memory::{Memory, Share};
+pub use memory::{Headroom, Reserved, ServerMemory, ShardMemory};
 pub use outgoing::Outgoing;
 pub use pace::{Pace, REST};
 pub use partition::{Partition, ShardStore, SnapshotUse};

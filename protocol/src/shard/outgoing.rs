@@ -92,11 +92,15 @@ impl Outgoing {
         send: &mut impl FnMut(LinkId, Reply),
     ) {
         let link = reads[0].0;
+        // An answer of ordinary size fits in the margin that a full server keeps.
+        let most_bytes = store.memory.last_resort_bytes().max(store.limits.budget_bytes.max(1 << 20));
         let (mut pulled, mut answers) = (Pulled::default(), Vec::with_capacity(reads.len()));
         for (at, (_, read)) in reads.iter().enumerate() {
             match (replicas.get(read.partition.index()), &read.query) {
                 (Some(Some(Replica { role: ReplicaRole::Primary(_), partition, .. })), Query::Rows(keys)) => {
-                    answers.extend(pulled.add(read.id, partition, keys).err().map(|error| (read.id, Err(error))));
+                    answers.extend(
+                        pulled.add(read.id, partition, keys, most_bytes).err().map(|error| (read.id, Err(error))),
+                    );
                 }
                 (Some(Some(Replica { role: ReplicaRole::Primary(_), partition, .. })), query) => {
                     answers.push((read.id, partition.answer(query, store)));

@@ -1,8 +1,8 @@
 //! What a copy does as primary: it numbers entries, streams them to the others, fills new copies, and answers workers.
 
 use paramesh_messages::{
-    Blob, Command, ConfigVersion, Holder, Matched, PartitionId, Placement, Read, Replicated, ReplicationItem, ShardId,
-    SnapshotPart, Step, Term, View, WriteAck,
+    Blob, Command, ConfigVersion, Error, Holder, Matched, PartitionId, Placement, Query, Read, Replicated,
+    ReplicationItem, ShardId, SnapshotPart, Step, Term, View, WriteAck,
 };
 
 use super::outgoing::Outgoing;
@@ -91,14 +91,13 @@ impl Primary {
             kept
         });
         if self.configured.0 < view.config.version {
-            self.configured =
-                (view.config.version, log.append(self.term, Command::Configure(view.config.clone()), None));
+            self.configured = (view.config.version, log.append(self.term, Command::Configure(view.config.clone())));
             self.parked_at = None;
         }
         if let Some(holder) =
             placement.joining.filter(|&holder| self.followers.iter().all(|known| known.holder != holder))
         {
-            let stage = Stage::Marked(log.append(self.term, Command::Mark, None));
+            let stage = Stage::Marked(log.append(self.term, Command::Mark));
             self.followers.push(Follower { holder, stage, sent: 0, matched: 0, told: 0 });
         }
     }
@@ -137,6 +136,29 @@ impl Primary {
         self.parked.retain(|(from, _)| *from != link);
     }
 
+    /// Answers with an error the parked reads of a chunk that their caller has given up on.
+    pub fn cancel(&mut self, link: LinkId, chunk: u64, out: &mut Outgoing) {
+        let is_cancelled = |(from, parked): &mut (LinkId, Parked)| {
+            *from == link && matches!(parked, Parked::Read(read) if read.id.chunk == chunk)
+        };
+        for (_, parked) in self.parked.extract_if(.., is_cancelled) {
+            if let Parked::Read(read) = parked {
+                reached(Branch::ReadCancelled);
+                out.reads.push((
+                    link,
+                    Read { query: Query::Refuse(Box::new(Error::Refused("the read was cancelled".into()))), ..read },
+                ));
+            }
+        }
+    }
+
+    /// The reads that wait for a step, each with its link.
+    pub fn parked_reads(&self) -> impl Iterator<Item = (LinkId, &Read)> {
+        self.parked
+            .iter()
+            .filter_map(|(link, parked)| if let Parked::Read(read) = parked { Some((*link, read)) } else { None })
+    }
+
     pub fn read(&mut self, link: LinkId, read: Read, out: &mut Outgoing) {
         self.park(link, Parked::Read(read), out);
     }
@@ -170,7 +192,7 @@ impl Primary {
         if matches!(follower.stage, Stage::Filling(_) | Stage::Ending) {
             reached(Branch::SnapshotRestarted);
             partition.end_snapshot(SnapshotUse::Copy(shard));
-            follower.stage = Stage::Marked(log.append(self.term, Command::Mark, None));
+            follower.stage = Stage::Marked(log.append(self.term, Command::Mark));
         }
     }
 
@@ -195,7 +217,7 @@ impl Primary {
             }
             let Some((entry, origin)) = log.next_to_apply(self.id, partition, store, out) else { break };
             let sequence = if let Command::Write(write) = &entry.command { write.sequence } else { 0 };
-            let outcome = partition.apply(entry.command, store);
+            let outcome = partition.apply(entry, store);
             out.backlog_bytes += backlog(partition).unwrap_or(0) - before.unwrap_or(0);
             if let Some(link) = origin {
                 let written = WriteAck { partition: self.id, sequence, refusal: outcome.refusal };

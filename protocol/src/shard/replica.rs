@@ -5,14 +5,16 @@
 
 use std::collections::VecDeque;
 
-use paramesh_messages::{Command, Entry, PartitionId, ReplicaId, ReplicationItem, SnapshotPart, Term, WriteAck};
-use paramesh_tables::{Arena, Lookups, Wanted};
+use paramesh_messages::{
+    Command, Entry, MemoryBound, PartitionId, ReplicaId, ReplicationItem, SnapshotPart, Term, Write, WriteAck,
+};
+use paramesh_tables::{Lookups, Wanted};
 
 use super::outgoing::Outgoing;
 use super::partition::{Partition, ShardStore};
 use super::primary::Primary;
 use crate::LinkId;
-use crate::probe::{Branch, reached};
+use crate::probe::{Branch, Bug, planted, reached};
 
 pub struct Replica {
     pub replica_id: ReplicaId,
@@ -21,6 +23,11 @@ pub struct Replica {
     pub role: ReplicaRole,
     /// The entry at which its snapshot was taken, or 0 if it was born with the partition.
     mark: u64,
+    /// The memory that is reserved for the rest of its snapshot.
+    pub awaited_bytes: usize,
+    /// Whether it has had no memory for an entry or its snapshot, and takes no more. It still has all that was
+    /// acknowledged, so it can become the primary. Otherwise the scheduler drops it.
+    pub is_declined: bool,
 }
 
 pub enum ReplicaRole {
@@ -46,9 +53,28 @@ impl Log {
     }
 
     /// Returns the entry's number.
-    pub fn append(&mut self, term: Term, command: Command, origin: Option<LinkId>) -> u64 {
-        self.entries.push_back((Entry { term, command }, origin));
+    pub fn append(&mut self, term: Term, command: Command) -> u64 {
+        self.entries.push_back((Entry { term, command, growth_bytes: 0 }, None));
         self.last()
+    }
+
+    /// If `write` is in the log already, because its author has sent it again, its outcome goes to `link` from now on.
+    /// Returns whether it is. So the log holds no write twice, however often links break (BOUND).
+    pub fn redirect(&mut self, write: &Write, link: LinkId) -> bool {
+        for (entry, origin) in self.entries.iter_mut().rev() {
+            match &entry.command {
+                Command::Write(logged) if logged.author != write.author => {}
+                Command::Write(logged) if logged.sequence == write.sequence => {
+                    *origin = Some(link);
+                    return true;
+                }
+                Command::Write(logged) if logged.sequence < write.settled => break,
+                // Writes are logged in order, so a new one need not be compared with all that are waiting.
+                Command::Write(logged) if logged.sequence + 1 == write.sequence => break,
+                _ => {}
+            }
+        }
+        false
     }
 
     pub fn get(&self, number: u64) -> &Entry {
@@ -60,7 +86,7 @@ impl Log {
         &mut self,
         id: PartitionId,
         partition: &Partition,
-        store: &ShardStore,
+        store: &mut ShardStore,
         out: &mut Outgoing,
     ) -> Option<(Entry, Option<LinkId>)> {
         let (entry, _) = self.entries.front().filter(|_| self.applied < self.committed)?;
@@ -69,6 +95,8 @@ impl Log {
             out.slow_writes.insert(id);
             return None;
         }
+        let reserved = &mut store.memory.reserved;
+        reserved.logged_bytes = reserved.logged_bytes.saturating_sub(entry.growth_bytes as usize);
         self.applied += 1;
         self.entries.pop_front()
     }
@@ -91,7 +119,15 @@ impl Log {
 
 impl Replica {
     pub fn new(replica_id: ReplicaId, partition: Partition) -> Replica {
-        Replica { replica_id, partition, log: Log::default(), role: ReplicaRole::Backup, mark: 0 }
+        Replica {
+            replica_id,
+            partition,
+            log: Log::default(),
+            role: ReplicaRole::Backup,
+            mark: 0,
+            awaited_bytes: 0,
+            is_declined: false,
+        }
     }
 
     pub fn primary(&self) -> Option<&Primary> {
@@ -119,9 +155,30 @@ impl Replica {
     }
 
     /// Takes an item from the primary. Returns the number up to which it now has the primary's entries, if that is news.
-    pub fn receive(&mut self, id: PartitionId, item: ReplicationItem, arena: &mut Arena) -> Option<u64> {
+    /// `is_last_copy` says whether all the other copies are leaving, so that this one may pass the server's flag.
+    pub fn receive(
+        &mut self,
+        id: PartitionId,
+        item: ReplicationItem,
+        is_last_copy: bool,
+        store: &mut ShardStore,
+        out: &mut Outgoing,
+    ) -> Option<u64> {
         match item {
+            _ if self.is_declined => {}
             ReplicationItem::Entry { number, entry, committed } => {
+                let growth = entry.growth_bytes as usize;
+                if growth > 0 && number > self.log.last() {
+                    // The primary knew of this server's room only as of its last answer.
+                    if (growth > store.memory.last_resort_bytes() || !store.memory.map(&mut store.arena, growth))
+                        && !planted(Bug::BackupTakesAnything)
+                    {
+                        reached(Branch::BackupDeclined);
+                        self.decline(id, &format!("this server is at {}", store.memory.room().system_bound), out);
+                        return None;
+                    }
+                    store.memory.reserved.logged_bytes += growth;
+                }
                 let accepted = self.log.accept(number, entry);
                 self.log.committed = self.log.committed.max(committed);
                 return accepted.then_some(number);
@@ -138,12 +195,22 @@ impl Replica {
                     SnapshotPart::Records { slice, last } => {
                         records.extend_from_slice(&slice);
                         if last {
-                            let arrived = Partition::from_records(id, &std::mem::take(records), arena);
-                            self.partition = arrived.expect("a primary sends well-formed records");
+                            let records = std::mem::take(records);
+                            self.begin_filling(id, &records, is_last_copy, store, out);
                         }
                     }
-                    SnapshotPart::Rows(blob) => self.partition.receive_rows(&blob, arena),
+                    // Something else may have taken the memory that was there when the copy began.
+                    SnapshotPart::Rows(_) if store.memory.last_resort_bytes() == 0 => {
+                        self.decline(id, &format!("this server is at {}", store.memory.room().system_bound), out);
+                    }
+                    SnapshotPart::Rows(blob) => {
+                        let before = store.arena.used_bytes();
+                        self.partition.receive_rows(&blob, &mut store.arena);
+                        self.release(store.arena.used_bytes().saturating_sub(before), store);
+                        store.memory.publish(&store.arena);
+                    }
                     SnapshotPart::End => {
+                        self.release(self.awaited_bytes, store);
                         self.role = ReplicaRole::Backup;
                         return Some(mark);
                     }
@@ -151,6 +218,54 @@ impl Replica {
             }
         }
         None
+    }
+
+    fn begin_filling(
+        &mut self,
+        id: PartitionId,
+        records: &[u8],
+        is_last_copy: bool,
+        store: &mut ShardStore,
+        out: &mut Outgoing,
+    ) {
+        let reserve = |store: &mut ShardStore, bytes: usize| {
+            let room = store.memory.room();
+            let mut fits = room.check_copy(bytes as u64, is_last_copy || planted(Bug::CopyPassesTheFlag));
+            if fits.is_ok() && bytes as u64 > room.flag_bytes {
+                reached(Branch::LastCopyPassedTheFlag);
+                tracing::warn!(
+                    "going past the memory limit to take partition {id}, whose last copy would otherwise be lost; add a server"
+                );
+            }
+            fits = fits.and_then(|()| {
+                store.memory.map(&mut store.arena, bytes).then_some(()).ok_or(MemoryBound::AddressSpace)
+            });
+            fits.map_err(|bound| format!("its {bytes} bytes would take this server past {bound}"))
+        };
+        match Partition::from_records(id, records, store, reserve) {
+            Ok((partition, awaited_bytes)) => {
+                store.memory.reserved.copy_bytes += awaited_bytes;
+                store.memory.reserved.held_bytes += partition.held_growth_bytes();
+                store.memory.publish(&store.arena);
+                (self.partition, self.awaited_bytes) = (partition, awaited_bytes);
+            }
+            Err(reason) => {
+                reached(Branch::CopyDeclined);
+                self.decline(id, &reason, out);
+            }
+        }
+    }
+
+    /// Takes up to `bytes` off what is reserved for its snapshot.
+    pub fn release(&mut self, bytes: usize, store: &mut ShardStore) {
+        let (bytes, reserved) = (bytes.min(self.awaited_bytes), &mut store.memory.reserved);
+        self.awaited_bytes -= bytes;
+        reserved.copy_bytes = reserved.copy_bytes.saturating_sub(bytes);
+    }
+
+    fn decline(&mut self, id: PartitionId, reason: &str, out: &mut Outgoing) {
+        tracing::warn!("cannot hold a copy of partition {id}: {reason}");
+        (self.is_declined, out.urgent) = (true, true);
     }
 
     /// Acknowledges a lone push that all copies have, before it is applied, and returns its size. The worker goes on
@@ -182,7 +297,7 @@ impl Replica {
             primary.pump(&mut self.log, &mut self.partition, store, out);
         } else {
             while let Some((entry, _)) = self.log.next_to_apply(id, &self.partition, store, out) {
-                self.partition.apply(entry.command, store);
+                self.partition.apply(entry, store);
             }
         }
         self.partition.sweep(&mut store.arena, 0);

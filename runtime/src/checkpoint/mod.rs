@@ -44,19 +44,14 @@ impl Checkpoint {
     }
 }
 
-pub(crate) fn passed(answer: Answer) -> Result<Option<CheckpointInfo>> {
-    match answer {
-        Answer::Passed(result) => result,
-        other => Err(unexpected(&other)),
-    }
-}
-
 pub(crate) async fn open_reader(
     open: impl Fn(&str) -> Result<Rc<dyn Storage>>,
     url: &str,
+    job: Option<&str>,
 ) -> Result<(CheckpointReader, CheckpointInfo)> {
-    let found =
-        locate(open, url).await?.ok_or_else(|| Error::Refused(format!("there is no complete checkpoint in {url}")))?;
+    let found = locate(open, url, job, false)
+        .await?
+        .ok_or_else(|| Error::Refused(format!("there is no complete checkpoint in {url}")))?;
     let reader = CheckpointReader::open(found.storage, &found.url, &found.name).await?;
     let info = reader.manifest.info(&found.url, &found.name);
     Ok((reader, info))
@@ -82,7 +77,7 @@ pub struct StoredValues {
 impl StoredCheckpoint {
     /// Opens the checkpoint that `url` names or, if it names a directory of them, the newest.
     pub fn open(url: &str) -> Result<StoredCheckpoint> {
-        let (reader, info) = block_on(open_reader(open_storage, &absolute_url(url)?))?;
+        let (reader, info) = block_on(open_reader(open_storage, &absolute_url(url)?, None))?;
         Ok(StoredCheckpoint { reader, info: Checkpoint::new(info, None) })
     }
 

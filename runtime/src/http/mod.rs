@@ -9,6 +9,7 @@ mod routes;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
@@ -28,6 +29,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::node::{Host, Threads};
+use crate::resources::{Supply, note_refusal};
 use crate::transport::{Credentials, bind, resolve};
 use crate::{Admin, Error, Result, Status};
 
@@ -129,9 +131,18 @@ impl Site {
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(permit) = room.clone().acquire_owned().await {
             match listener.accept().await {
+                // The last descriptors are for the scheduler's state and its nodes.
+                Ok((stream, _)) if Supply::after(stream.as_raw_fd()) == Supply::FilesOnly => note_refusal(),
                 Ok((stream, _)) => {
+                    let is_short = Supply::after(stream.as_raw_fd()) != Supply::Plenty;
                     let serving = timeout(CONNECTION_TIMEOUT, self.clone().open(stream));
-                    tokio::spawn(async { drop((serving.await, permit)) });
+                    let task = tokio::spawn(async { drop((serving.await, permit)) });
+                    if is_short {
+                        // One at a time, and not for long.
+                        let abort = task.abort_handle();
+                        let _ = timeout(STATUS_TIMEOUT, task).await;
+                        abort.abort();
+                    }
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept an HTTP connection: {error}");

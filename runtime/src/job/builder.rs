@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use paramesh_actors::agent::AgentSetup;
-use paramesh_actors::worker::{RunTask, SharedView};
+use paramesh_actors::worker::{Joined, RunTask, Session, SharedView, await_ready};
 use paramesh_actors::{ControlHandle, Envelope, mailbox};
-use paramesh_messages::{Rank, Role, check_name};
+use paramesh_messages::{Ask, Rank, Role, check_name};
 use tokio::time::timeout;
 
-use super::Job;
-use super::session::{Handle, Session, await_ready};
+use super::{Handle, Job};
 use crate::background::blocking;
 use crate::launchers::{Environment, LaunchRole};
 use crate::node::{Host, PATIENCE, Threads, agent_setup, spawn_actor};
@@ -146,7 +145,7 @@ impl JobBuilder {
         let (control, view, limits) = (ControlHandle::new(agent, host.exit()), SharedView::default(), host.limits());
         let (claimed_rank, patience) = (self.rank.map(Rank), self.timeout.unwrap_or_default().max(PATIENCE));
         let setup = AgentSetup {
-            job,
+            job: job.clone(),
             claimed_rank,
             patience,
             client: Some(client.clone()),
@@ -163,11 +162,18 @@ impl JobBuilder {
             let (control, scheduler) = (control.clone(), self.scheduler);
             let watch = async move {
                 if timeout(limit, &mut is_joined).await.is_err() {
-                    let status = timeout(Duration::from_millis(250), control.status()).await.ok().and_then(Result::ok);
-                    let cause = status.map_or_else(|| "it does not answer".into(), |status| status.waiting.join("; "));
+                    let status =
+                        timeout(Duration::from_millis(250), control.status(None)).await.ok().and_then(Result::ok);
+                    let cause = match status {
+                        Some(status) if status.waiting.is_empty() => {
+                            "the scheduler has answered, but not every server has".into()
+                        }
+                        Some(status) => status.waiting.join("; "),
+                        None => "the scheduler does not answer".into(),
+                    };
                     if is_joined.try_recv() == Err(tokio::sync::oneshot::error::TryRecvError::Empty) {
                         control.exit.finish(Err(Error::Timeout(format!(
-                            "waited {limit:?} for the scheduler at {scheduler}: {cause}"
+                            "waited {limit:?} to join the cluster of the scheduler at {scheduler}: {cause}"
                         ))));
                     }
                 }
@@ -176,11 +182,19 @@ impl JobBuilder {
         }
         Ok(async move {
             let admission = await_ready(&control, &client, self.wait_for_workers && !self.observer).await?;
-            let session = Session::new(control, client, view, limits, clock, admission, self.observer);
-            if !self.observer {
-                session.align_clock(0).await?;
+            let session = Session::new(control, client, view, limits, clock, admission, (self.observer, job));
+            if !self.observer
+                && let Err(error) = session.align_clock(0).await
+            {
+                // The others need not wait for its heartbeats to be missed.
+                let _ = session.abandon().await;
+                return Err(error);
             }
             drop(joined);
+            if !self.observer {
+                session.control.ask_within(Ask::Joined, self.timeout).await?;
+                session.client.do_send(Envelope(Joined));
+            }
             unjoined.disarm();
             Ok(Job { handle: Arc::new(Handle(Arc::new(session))), timeout: None })
         })

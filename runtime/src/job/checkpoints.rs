@@ -53,6 +53,9 @@ impl Job {
 
     async fn load(&self, purpose: Purpose) -> Result<Option<CheckpointInfo>> {
         let loaded = self.session().barrier(purpose, self.timeout).await?;
+        if let Some(CheckpointInfo { url, other_job: Some(job), .. }) = &loaded {
+            tracing::warn!("{url}, which has been loaded, was saved by another job, {job:?}");
+        }
         Ok(loaded.inspect(|info| self.session().reset_clock(info.step)))
     }
 
@@ -62,11 +65,13 @@ impl Job {
     }
 
     /// Has the scheduler take a checkpoint at `url` this often, while training goes on, and keep the newest `keep`.
-    /// Any one worker may call it.
+    /// Any one worker may call it, but no observer.
     pub fn checkpoint_every<'a>(&'a self, url: &'a str, every: Duration, keep: u32) -> Call<'a, ()> {
-        Call::new(
-            async move { self.session().control.tell(Ask::CheckpointEvery(schedule(url, Some(every), keep)?)).await },
-        )
+        Call::new(async move {
+            self.session().check_worker()?;
+            let ask = Ask::CheckpointEvery(schedule(url, Some(every), keep)?);
+            self.session().control.ask_within(ask, self.timeout).await.map(drop)
+        })
     }
 }
 
@@ -152,7 +157,8 @@ struct WarmStart {
 
 impl WarmStart {
     async fn run(self, world: Rc<dyn World>, writer: bool) -> Result<CheckpointInfo> {
-        let (reader, info) = open_reader(|url| world.storage(url), &self.url).await?;
+        let (reader, info) =
+            open_reader(|url| world.storage(url), &self.url, self.job.session().job.as_deref()).await?;
         let stored = &reader.manifest.tables;
         if let Some(name) =
             self.tables.iter().flatten().find(|&name| stored.iter().all(|table| table.declared.name != *name))
@@ -208,7 +214,7 @@ impl WarmStart {
             None => match self
                 .job
                 .session()
-                .decide(Ask::Declare(Declaration { first_values: false, ..stored.declared.clone() }))
+                .decide(Ask::Declare(Declaration { first_values: false, ..stored.declared.clone() }), self.job.timeout)
                 .await?
             {
                 Answer::Table { def, .. } => Table { job: self.job.clone(), optimizer: def.declared.optimizer, def },

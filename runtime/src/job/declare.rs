@@ -32,7 +32,8 @@ struct Unfilled<'a>(Option<&'a Table>);
 impl Drop for Unfilled<'_> {
     fn drop(&mut self) {
         if let Some(table) = self.0 {
-            let question = Question { ask: Ask::Drop(table.def.id), reply: tokio::sync::oneshot::channel().0 };
+            let question =
+                Question { ask: Ask::Drop(table.def.id), timeout: None, reply: tokio::sync::oneshot::channel().0 };
             table.job.session().control.agent.do_send(Envelope(question));
         }
     }
@@ -90,7 +91,7 @@ impl<'a, T> TableBuilder<'a, T> {
             }
             None => Ask::Open(name.clone()),
         };
-        let (def, fill) = match self.job.session().decide(ask).await? {
+        let (def, fill) = match self.job.session().decide(ask, self.job.timeout).await? {
             Answer::Table { def, .. } if def.declared.kind() != kind => {
                 return Err(Error::Refused(format!("{name:?} is a {}, not a {kind}", def.declared.kind())));
             }
@@ -104,7 +105,7 @@ impl<'a, T> TableBuilder<'a, T> {
             let mut unfilled = Unfilled(Some(&table));
             self.job.send_write(Verb::Load, &[TablePart::weights(&table, &keys, values)]).await?.await?;
             unfilled.0.take();
-            self.job.session().decide(Ask::Filled(table.def.id)).await?;
+            self.job.session().decide(Ask::Filled(table.def.id), None).await?;
         }
         Ok(table)
     }

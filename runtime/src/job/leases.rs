@@ -33,11 +33,11 @@ impl Leases {
     async fn advance(&mut self) -> Result<Option<u64>> {
         let session = self.job.session();
         session.check_worker()?;
-        session.flush().await?;
+        session.within(self.job.timeout, "the servers to answer this worker's earlier calls", session.flush()).await?;
         let done = self.held;
         let ask = |resting| {
             let (name, count, clock) = (self.name.clone(), self.count, session.clock());
-            session.control.ask(Ask::Lease(LeaseRequest { name, count, done, clock, resting }))
+            session.control.ask_within(Ask::Lease(LeaseRequest { name, count, done, clock, resting }), self.job.timeout)
         };
         loop {
             if self.resting {

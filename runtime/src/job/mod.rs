@@ -3,11 +3,11 @@
 
 mod builder;
 mod checkpoints;
-mod clock;
+
 mod declare;
 mod leases;
 mod operations;
-mod session;
+
 mod table;
 mod transfer;
 
@@ -19,9 +19,9 @@ pub use builder::JobBuilder;
 pub use checkpoints::Restore;
 pub use declare::TableBuilder;
 pub use leases::Leases;
-use paramesh_actors::unexpected;
+use paramesh_actors::worker::{RunTask, Session};
+use paramesh_actors::{Envelope, unexpected};
 use paramesh_messages::{Answer, Ask, Purpose};
-use session::{Handle, Session};
 pub use table::{Items, Table, Tensor};
 pub use transfer::{Pull, Push};
 
@@ -35,6 +35,22 @@ use crate::{Call, Pending, Status};
 pub struct Job {
     handle: Arc<Handle>,
     timeout: Option<Duration>,
+}
+
+/// Leaves the job when the last of the user's handles is gone.
+struct Handle(Arc<Session>);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.0.control.check().is_err() {
+            return;
+        }
+        if std::thread::panicking() {
+            return drop(self.0.abandon());
+        }
+        let session = self.0.clone();
+        self.0.client.do_send(Envelope(RunTask(Box::new(|_| Box::pin(async move { drop(session.finish().await) })))));
+    }
 }
 
 impl fmt::Debug for Job {
@@ -92,11 +108,12 @@ impl Job {
         TableBuilder::new(self, name)
     }
 
-    /// Removes a table or a tensor, for all workers.
+    /// Removes a table or a tensor, for all workers. An observer is refused.
     pub fn drop_table<'a>(&'a self, name: &'a str) -> Call<'a, ()> {
         Call::new(async {
-            match self.session().control.ask(Ask::Open(name.into())).await? {
-                Answer::Table { def, .. } => self.session().decide(Ask::Drop(def.id)).await.map(drop),
+            self.session().check_worker()?;
+            match self.session().control.ask_within(Ask::Open(name.into()), self.timeout).await? {
+                Answer::Table { def, .. } => self.session().decide(Ask::Drop(def.id), self.timeout).await.map(drop),
                 other => Err(unexpected(&other)),
             }
         })
@@ -134,7 +151,7 @@ impl Job {
     /// Finishes this worker's step. It waits for its own pulls of synchronous tables, but not for other workers: the
     /// next pull does that.
     pub fn step(&self) -> Call<'_, ()> {
-        Call::new(self.session().step())
+        Call::new(self.session().step(self.timeout))
     }
 
     /// Waits until every worker has called it. Pushes that were sent before it are acknowledged after it.
@@ -148,7 +165,7 @@ impl Job {
     }
 
     pub fn status(&self) -> Call<'_, Status> {
-        Call::new(self.session().control.status())
+        Call::new(self.session().control.status(self.timeout))
     }
 
     /// Leaves cleanly: its pushes are acknowledged, and steps and barriers stop waiting for it.
@@ -159,6 +176,6 @@ impl Job {
     /// Leaves as a lost worker, so that `--on-worker-loss` applies. It does not block; the result tells when the
     /// scheduler has heard.
     pub fn abandon(&self) -> Pending<()> {
-        self.session().abandon()
+        Pending::new(self.session().abandon())
     }
 }

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use paramesh_actors::worker::{CallState, Work};
+use paramesh_actors::worker::{Budget, CallState, Work};
 use paramesh_messages::{Argument, Blob, Change, Op, PartitionId, Query, Reduction, Section, Verb, View};
 use paramesh_tables::ExactSum;
 
-use super::session::Budget;
 use super::transfer::too_short;
 use super::{Table, Tensor};
 use crate::{Call, Error, Result};
@@ -78,7 +77,7 @@ impl Whole<'_> {
                 Work::Read(ids.iter().map(read).collect())
             })
             .await?;
-        Ok(session.pending(result).await?.round())
+        Ok(session.result(result).await?.round())
     }
 
     async fn change(self, change: Change, other: Option<&Table>) -> Result<()> {
@@ -108,7 +107,7 @@ impl Whole<'_> {
             })
             .await?;
         drop(in_step);
-        session.pending(result).await
+        session.result(result).await
     }
 }
 

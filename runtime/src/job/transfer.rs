@@ -1,18 +1,14 @@
 //! Pulls and writes of rows: checking them, planning them, and packing and unpacking their frames.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use futures_util::FutureExt;
-use paramesh_actors::worker::{CallState, Work};
-use paramesh_messages::{
-    Argument, Blob, Layout, Op, PartitionId, Query, Section, SectionWriter, TableDef, TableId, Verb, View,
-};
+use paramesh_actors::worker::{Budget, CallState, Work};
+use paramesh_messages::{Argument, Blob, Layout, Op, PartitionId, Query, Section, SectionWriter, TableDef, Verb, View};
 use paramesh_protocol::worker::{Plan, PrefetchBase, Segment};
 use paramesh_tables::{first_non_finite, unrolled, widen};
 use tokio::sync::OwnedRwLockReadGuard;
 
-use super::session::Budget;
 use super::{Job, Table, Tensor};
 use crate::{Consistency, Dtype, Error, Pending, Result};
 
@@ -176,46 +172,6 @@ pub fn too_short() -> Error {
     Error::Failed("a server's answer is too short".into())
 }
 
-/// The plans of the last few calls, because a push usually names the keys that were just pulled.
-#[derive(Default)]
-pub struct Plans(Mutex<VecDeque<Remembered>>);
-
-struct Remembered {
-    partitions: usize,
-    parts: Vec<(TableId, Vec<u64>)>,
-    plan: Arc<Plan>,
-}
-
-impl Plans {
-    const KEPT: usize = 4;
-    const KEPT_KEYS: std::ops::Range<usize> = 32..1 << 20;
-
-    fn get(&self, parts: &[TablePart<'_>], partitions: usize) -> Arc<Plan> {
-        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let wanted = || parts.iter().map(|part| (part.table.def.id, part.keys));
-        let matches = |known: &&Remembered| {
-            (known.partitions, known.parts.len()) == (partitions, parts.len())
-                && known
-                    .parts
-                    .iter()
-                    .zip(wanted())
-                    .all(|((table, keys), wanted)| *table == wanted.0 && keys == wanted.1)
-        };
-        if let Some(known) = lock().iter().find(matches) {
-            return known.plan.clone();
-        }
-        let tables: Vec<_> = parts.iter().map(|part| (&part.table.def.declared, part.keys)).collect();
-        let plan = Arc::new(Plan::new(&tables, partitions));
-        if Plans::KEPT_KEYS.contains(&parts.iter().map(|part| part.keys.len()).sum()) {
-            let parts = wanted().map(|(table, keys)| (table, keys.to_vec())).collect();
-            let mut known = lock();
-            known.truncate(Plans::KEPT - 1);
-            known.push_front(Remembered { partitions, parts, plan: plan.clone() });
-        }
-        plan
-    }
-}
-
 /// The sections of some partitions, a blob for each, in one buffer.
 fn pack(plan: &Plan, parts: &[TablePart<'_>], sum: bool, partitions: &[PartitionId]) -> Vec<Blob> {
     let mut writer =
@@ -262,7 +218,10 @@ impl Job {
         if parts.iter().map(|part| part.keys.len()).sum::<usize>() > Plan::MAX_KEYS {
             return Err(Error::Invalid(format!("a call may have {} keys", Plan::MAX_KEYS)));
         }
-        let plan = self.session().plans.get(parts, view.partitions.len());
+        let plan = self
+            .session()
+            .plans
+            .get(&Vec::from_iter(parts.iter().map(|part| (&*part.table.def, part.keys))), view.partitions.len());
         Ok((view, plan))
     }
 
@@ -271,7 +230,8 @@ impl Job {
         if !tables.iter().any(|def| def.declared.is_sync()) {
             return Ok(None);
         }
-        self.session().control.guard(self.session().step_lock.clone().read_owned().map(Ok::<_, ()>)).await.map(Some)
+        let entered = self.session().control.guard(self.session().step_lock.clone().read_owned().map(Ok::<_, ()>));
+        self.session().within(self.timeout, "this worker's step to end", entered).await.map(Some)
     }
 
     /// The same for a read. Returns also the steps that it waits for.
@@ -335,7 +295,7 @@ impl Job {
             )
         };
         self.session().send(&view, Budget::Rows, call, pieces, self.timeout, build).await?;
-        Ok(self.session().pending(result))
+        Ok(Pending::new(self.session().result(result)))
     }
 
     pub(super) async fn send_pull(&self, pulls: &[Pull<'_>], outputs: Vec<Vec<f32>>) -> Result<Pending<Vec<Vec<f32>>>> {
@@ -372,7 +332,7 @@ impl Job {
             Work::Write(partitions.iter().zip(blobs).map(|(&id, blob)| (id, Op::Rows(verb, blob))).collect())
         };
         self.session().send(&view, Budget::Rows, call, pieces, self.timeout, build).await?;
-        Ok(self.session().pending(result))
+        Ok(Pending::new(self.session().result(result)))
     }
 
     pub(super) async fn send_push(&self, pushes: &[Push<'_>]) -> Result<Pending<()>> {

@@ -6,17 +6,18 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use futures_util::future::LocalBoxFuture;
-use paramesh_actors::{Activity, Exit, Inbox, Link, Priority, SpareJob, World};
+use paramesh_actors::{Activity, Caller, Exit, Inbox, Link, Priority, SpareJob, World};
 use paramesh_formats::Storage;
 use paramesh_messages::{Identity, Role, Stacks};
 use paramesh_protocol::Limits;
+use paramesh_protocol::shard::Headroom;
 use uuid::Uuid;
 
 use super::spare::Spare;
 use super::{Host, Task, stacks};
 use crate::storage::open_storage;
 use crate::transport::{self, Credentials};
-use crate::{Error, Result};
+use crate::{Error, Result, resources};
 
 struct RealWorld {
     actors: stacks::Actors,
@@ -37,8 +38,16 @@ impl World for RealWorld {
         high ^ low
     }
 
-    fn dial(&self, address: &str, inbox: Inbox) -> Link {
-        transport::dial(address, inbox, self.credentials.clone())
+    fn dial(&self, address: &str, caller: Caller, inbox: Inbox) -> Link {
+        transport::dial(address, caller, inbox, self.credentials.clone())
+    }
+
+    fn headrooms(&self) -> Vec<Headroom> {
+        resources::headrooms()
+    }
+
+    fn shortages(&self) -> Vec<String> {
+        resources::shortage().into_iter().collect()
     }
 
     fn storage(&self, url: &str) -> Result<Rc<dyn Storage>> {
@@ -143,10 +152,12 @@ impl Host for Threads {
 
     fn spawn(&mut self, name: &str, task: Task) -> Result<()> {
         let failed = |error| {
-            let error = Error::Failed(format!("cannot start the thread {name}: {error}"));
+            let error = resources::cannot_start(&format!("the thread {name}"), &error);
             self.exit.finish(Err(error.clone()));
             error
         };
+        resources::raise_limit();
+        crate::background::runtime().inspect_err(|error| self.exit.finish(Err(error.clone())))?;
         let began = Instant::now();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
         let (exit, world) = (

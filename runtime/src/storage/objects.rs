@@ -7,20 +7,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{BoxFuture, LocalBoxFuture};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{GetOptions, GetResultPayload, ObjectStore, ObjectStoreExt};
-use paramesh_formats::{Check, FileWriter, Storage};
+use paramesh_formats::{Check, FileStat, FileWriter, Storage};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
-use tokio::task::JoinHandle;
 
 use super::file_reader::FileReader;
-use crate::background::{outcome, spawn_background};
+use crate::background::spawn_background;
 use crate::{Error, Result};
 
 /// With S3's 10,000 parts, this is enough for the largest shard.
@@ -95,6 +94,11 @@ impl Backend {
     }
 }
 
+/// A checkpoint that was renamed may have any name, which has to be looked for as it is spelled.
+fn object_path(path: &str) -> Path {
+    Path::parse(path).unwrap_or_else(|_| Path::from(path))
+}
+
 fn unless_missing<T>(result: object_store::Result<T>) -> Result<Option<T>, Failure> {
     match result {
         Err(object_store::Error::NotFound { .. }) => Ok(None),
@@ -114,8 +118,8 @@ impl ObjectStorage {
         path: &str,
         work: impl FnOnce(Backend, Path) -> F,
     ) -> LocalBoxFuture<'static, Result<T>> {
-        let (work, describe) = (work(self.backend.clone(), Path::from(path)), self.describe(verb, path));
-        Box::pin(outcome(spawn_background(async { work.await.map_err(describe) })))
+        let (work, describe) = (work(self.backend.clone(), object_path(path)), self.describe(verb, path));
+        Box::pin(spawn_background(async { work.await.map_err(describe) }))
     }
 }
 
@@ -134,10 +138,20 @@ impl Storage for ObjectStorage {
         })
     }
 
-    fn size(&self, path: &str) -> LocalBoxFuture<'static, Result<Option<u64>>> {
+    fn link_target(&self) -> LocalBoxFuture<'static, Result<Option<String>>> {
+        self.run("follow", "", async |backend, _| match backend {
+            Backend::Directory(path) if path.is_symlink() => Ok(path.canonicalize()?.to_str().map(String::from)),
+            _ => Ok(None),
+        })
+    }
+
+    fn stat(&self, path: &str) -> LocalBoxFuture<'static, Result<Option<FileStat>>> {
         self.run("look at", path, async |backend: Backend, path| {
             let Some(store) = backend.store()? else { return Ok(None) };
-            Ok(unless_missing(store.head(&path).await)?.map(|found| found.size))
+            Ok(unless_missing(store.head(&path).await)?.map(|found| FileStat {
+                bytes: found.size,
+                version: found.e_tag.unwrap_or_else(|| found.last_modified.to_string()),
+            }))
         })
     }
 
@@ -159,9 +173,9 @@ impl Storage for ObjectStorage {
     fn create(&self, path: &str) -> Box<dyn FileWriter> {
         let (batches, received) = mpsc::channel(2);
         let (upload, describe) =
-            (upload(self.backend.clone(), Path::from(path), received), self.describe("write", path));
+            (upload(self.backend.clone(), object_path(path), received), self.describe("write", path));
         let task = spawn_background(async { upload.await.map_err(describe) });
-        Box::new(Upload { batch: Vec::new(), batch_bytes: 0, batches, task })
+        Box::new(Upload { batch: Vec::new(), batch_bytes: 0, batches, task: Box::pin(task) })
     }
 
     fn remove_file(&self, path: &str) -> LocalBoxFuture<'static, Result<()>> {
@@ -217,12 +231,12 @@ struct Upload {
     batch: Vec<Bytes>,
     batch_bytes: usize,
     batches: mpsc::Sender<Vec<Bytes>>,
-    task: JoinHandle<Result<()>>,
+    task: BoxFuture<'static, Result<()>>,
 }
 
 impl Upload {
     async fn outcome(&mut self) -> Result<()> {
-        (&mut self.task).await.map_err(|error| Error::Failed(format!("an upload failed: {error}")))?
+        (&mut self.task).await
     }
 
     async fn send(&mut self) -> Result<()> {

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use paramesh_actors::StateStore;
 
+use crate::resources::is_shortage;
 use crate::{Error, Result, TaskExecutor};
 
 pub struct StateDir {
@@ -20,7 +21,8 @@ pub struct StateDir {
 }
 
 fn failed(directory: &Path, error: io::Error) -> Error {
-    Error::Failed(format!("cannot use the state directory {}: {error}", directory.display()))
+    let kind = if is_shortage(&error) { Error::Refused } else { Error::Failed };
+    kind(format!("cannot use the state directory {}: {error}", directory.display()))
 }
 
 impl StateDir {

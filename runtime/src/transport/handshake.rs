@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use hmac_sha256::HMAC;
+use paramesh_actors::Caller;
 use paramesh_messages::wire::{self, ALIGNMENT};
 use subtle::ConstantTimeEq;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -17,10 +18,15 @@ use uuid::Uuid;
 
 use super::tcp::Failure;
 use super::tls;
+use crate::resources::{Supply, note_refusal};
 use crate::transport::Credentials;
 
 /// Where a greeting has its challenge. It is all zeros if there is no token.
 const CHALLENGE: Range<usize> = 16..32;
+/// Where a dialer's greeting says whether it is a newcomer.
+const IS_NEWCOMER: usize = 12;
+/// Where the accepting end's greeting says that it has no descriptor to spare for the dialer.
+const IS_REFUSED: usize = 13;
 /// The first byte of a TLS alert, and of a TLS handshake.
 const TLS_RECORDS: [u8; 2] = [21, 22];
 /// A peer whose machine vanished never closes its end.
@@ -28,21 +34,27 @@ const KEEPALIVE: Duration = Duration::from_secs(60);
 
 type Block = [u8; ALIGNMENT];
 
+#[derive(Clone, Copy)]
+pub enum End {
+    Dialing(Caller),
+    Accepting(Supply),
+}
+
 pub enum Connection {
     Plain(TcpStream),
     Encrypted(Box<tls::Stream>),
 }
 
-pub async fn open(mut stream: TcpStream, accepted: bool, credentials: &Credentials) -> Result<Connection, Failure> {
+pub async fn open(mut stream: TcpStream, end: End, credentials: &Credentials) -> Result<Connection, Failure> {
     stream.set_nodelay(true)?;
     socket2::SockRef::from(&stream).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE))?;
     let token = credentials.token.as_deref();
     let Some(tls) = &credentials.tls else {
-        return greet(&mut stream, accepted, token).await.map(|()| Connection::Plain(stream));
+        return greet(&mut stream, end, token).await.map(|()| Connection::Plain(stream));
     };
     let opening = async {
-        let mut stream = Box::new(tls.wrap(stream, accepted).await?);
-        greet(&mut stream, accepted, token).await.map(|()| Connection::Encrypted(stream))
+        let mut stream = Box::new(tls.wrap(stream, matches!(end, End::Accepting(_))).await?);
+        greet(&mut stream, end, token).await.map(|()| Connection::Encrypted(stream))
     };
     // A dialer hears that its certificate was refused only when it reads the greeting.
     opening.await.map_err(|failure| match failure {
@@ -60,7 +72,7 @@ async fn send(stream: &mut (impl AsyncWrite + Unpin), block: &Block) -> std::io:
 
 async fn greet(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    accepted: bool,
+    end: End,
     token: Option<&str>,
 ) -> Result<(), Failure> {
     let denied = |reason: &str| Err(Failure::Denied(reason.into()));
@@ -68,8 +80,12 @@ async fn greet(
     if token.is_some() {
         ours[CHALLENGE].copy_from_slice(Uuid::new_v4().as_bytes());
     }
+    ours[IS_NEWCOMER] = matches!(end, End::Dialing(Caller::Newcomer)).into();
+    let accepted = matches!(end, End::Accepting(_));
+    // An end that is short of descriptors has to hear who is calling before it answers.
+    let is_short = matches!(end, End::Accepting(Supply::MembersOnly | Supply::FilesOnly));
     // If the other end has closed already, what it said first tells why.
-    let sent = send(stream, &ours).await;
+    let sent = if is_short { Ok(()) } else { send(stream, &ours).await };
     let (mut theirs, mut received) = ([0; ALIGNMENT], 0);
     while received < theirs.len() {
         match stream.read(&mut theirs[received..]).await? {
@@ -80,6 +96,20 @@ async fn greet(
         wire::check_greeting(&theirs[..received])?;
     }
     sent?;
+    if is_short {
+        let is_refused = matches!(end, End::Accepting(Supply::FilesOnly)) || theirs[IS_NEWCOMER] != 0;
+        ours[IS_REFUSED] = is_refused.into();
+        send(stream, &ours).await?;
+        if is_refused {
+            note_refusal();
+            return Err(Failure::Ended);
+        }
+    }
+    if !accepted && theirs[IS_REFUSED] != 0 {
+        return Err(Failure::Shortage(
+            "it has run out of file descriptors; raise its limit of open files (ulimit -n)".into(),
+        ));
+    }
     let token = match (token, theirs[CHALLENGE].iter().any(|&byte| byte != 0)) {
         (None, false) => return Ok(()),
         (None, true) => return denied("it uses a token, and this node has none: give --token or PARAMESH_TOKEN"),

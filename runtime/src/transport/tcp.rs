@@ -3,24 +3,31 @@
 use std::cell::Cell;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{Either, select, select_all};
-use paramesh_actors::{Closure, Envelope, Event, Inbox, Link, Outbox};
+use paramesh_actors::{Caller, Closure, Envelope, Event, Inbox, Link, Outbox};
 use paramesh_messages::wire::{self, WireError};
-use paramesh_messages::{Blob, Buffer, Message};
+use paramesh_messages::{Blob, Buffer, MemoryBound, Message};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::handshake::{self, Connection};
+use super::handshake::{self, Connection, End};
+use crate::Error;
+use crate::resources::{Listening, Supply, can_spare, describe_limit, lacks_descriptors, note_refusal};
 use crate::transport::Credentials;
 
 /// How long a stranger may take to greet and prove itself.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// The same, while descriptors are short and others wait for their turn.
+const SHORT_GREETING_TIMEOUT: Duration = Duration::from_millis(500);
+/// A payload is checked against the memory that is left only if it is larger than this.
+const ORDINARY_PAYLOAD_BYTES: usize = 8 << 20;
 /// How long a frame may take once it has begun, and a second more for each megabyte.
 const FRAME_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a closed link may take to send what it still has.
@@ -39,13 +46,19 @@ pub enum Failure {
     Wire(WireError),
     /// The two ends' tokens or certificates do not match.
     Denied(String),
+    /// One of the two ends has run out of something that the connection needs.
+    Shortage(String),
     /// It stopped in the middle of something.
     Cut(&'static str),
 }
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        Failure::Io(error)
+        if lacks_descriptors(&error) {
+            Failure::Shortage(format!("this process has {}", describe_limit()))
+        } else {
+            Failure::Io(error)
+        }
     }
 }
 
@@ -55,51 +68,65 @@ impl From<WireError> for Failure {
     }
 }
 
-/// Delivers the messages of everyone who connects, for ever.
-pub async fn accept(listener: std::net::TcpListener, inbox: Inbox, credentials: Arc<Credentials>) {
-    let listener = TcpListener::from_std(listener).expect("the listener is non-blocking, and the runtime has I/O");
+/// Delivers the messages of everyone who connects. It returns only if it cannot begin.
+pub async fn accept(listener: std::net::TcpListener, inbox: Inbox, credentials: Arc<Credentials>) -> crate::Result<()> {
+    let listener = TcpListener::from_std(listener).map_err(|error| Error::Failed(format!("cannot listen: {error}")))?;
+    let _counted = Listening::new();
     loop {
-        match listener.accept().await {
-            Ok((stream, peer)) => {
-                let (link, outbox) = Link::new(peer.to_string());
-                let credentials = credentials.clone();
-                let opening = async move {
-                    let opening = timeout(GREETING_TIMEOUT, handshake::open(stream, true, &credentials));
-                    opening.await.map_err(|_| Failure::Cut("it did not greet"))?
-                };
-                actix_rt::spawn(run(opening, true, link, outbox, inbox.clone()));
-            }
+        let (stream, peer) = match listener.accept().await {
+            Ok(accepted) => accepted,
             Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
+                if lacks_descriptors(&error) {
+                    note_refusal()
+                } else {
+                    tracing::warn!("cannot accept a connection: {error}")
+                }
                 sleep(Duration::from_millis(100)).await;
+                continue;
             }
+        };
+        let (supply, credentials) = (Supply::after(stream.as_raw_fd()), credentials.clone());
+        let limit = if supply == Supply::Plenty { GREETING_TIMEOUT } else { SHORT_GREETING_TIMEOUT };
+        let opening = async move {
+            timeout(limit, handshake::open(stream, End::Accepting(supply), &credentials))
+                .await
+                .map_err(|_| Failure::Cut("it did not greet"))?
+        };
+        let (link, outbox) = Link::new(peer.to_string());
+        if supply == Supply::Plenty {
+            actix_rt::spawn(run(opening, true, link, outbox, inbox.clone()));
+        } else {
+            // These are greeted one at a time, so that a crowd of them cannot take the descriptors that are kept free.
+            actix_rt::spawn(run(std::future::ready(opening.await), true, link, outbox, inbox.clone()));
         }
     }
 }
 
-pub fn dial(address: &str, inbox: Inbox, credentials: Arc<Credentials>) -> Link {
+pub fn dial(address: &str, caller: Caller, inbox: Inbox, credentials: Arc<Credentials>) -> Link {
     let (link, outbox) = Link::new(address.into());
     let address = address.to_owned();
     // A dialer's owner has deadlines of its own, which allow for a paused peer.
-    let opening = async move { open_any(&address, &credentials).await };
+    let opening = async move { open_any(&address, caller, &credentials).await };
     actix_rt::spawn(run(opening, false, link.clone(), outbox, inbox));
     link
 }
 
 /// Dials all of a comma-separated list at once, and keeps the first that greets, which of several schedulers only the
 /// leader does. While one keeps it waiting, as a paused leader would, the others are dialed again and again.
-async fn open_any(list: &str, credentials: &Credentials) -> Result<Connection, Failure> {
+async fn open_any(list: &str, caller: Caller, credentials: &Credentials) -> Result<Connection, Failure> {
     let not_failed = &Cell::new(list.split(',').count());
     let open = async |address: &str| {
         let mut has_failed = false;
         loop {
-            let opening = async { handshake::open(connect(address.trim()).await?, false, credentials).await };
+            let opening =
+                async { handshake::open(connect(address.trim()).await?, End::Dialing(caller), credentials).await };
             let failure = match opening.await {
                 Ok(connection) => return Ok(connection),
                 Err(failure) => failure,
             };
             not_failed.set(not_failed.get() - usize::from(!std::mem::replace(&mut has_failed, true)));
-            if not_failed.get() == 0 || matches!(failure, Failure::Denied(_) | Failure::Wire(_)) {
+            if not_failed.get() == 0 || matches!(failure, Failure::Denied(_) | Failure::Wire(_) | Failure::Shortage(_))
+            {
                 return Err(failure);
             }
             sleep(REDIAL).await;
@@ -111,10 +138,11 @@ async fn open_any(list: &str, credentials: &Credentials) -> Result<Connection, F
 async fn connect(address: &str) -> io::Result<TcpStream> {
     let mut failure = io::Error::from(ErrorKind::NotFound);
     // Off this thread's runtime, which could not stop while it waited for a name server.
-    let (name, lookup) = (address.to_owned(), async |name| tokio::net::lookup_host(name).await.map(Vec::from_iter));
+    let name = address.to_owned();
+    let lookup = async { Ok(tokio::net::lookup_host(name).await.map(Vec::from_iter)) };
     let mut found = match address.parse() {
         Ok(address) => vec![address],
-        Err(_) => crate::background::spawn_background(lookup(name)).await??,
+        Err(_) => crate::background::spawn_background(lookup).await.map_err(io::Error::other)??,
     };
     found.sort_by_key(SocketAddr::is_ipv6);
     for address in found {
@@ -161,6 +189,7 @@ async fn run(
         Failure::Wire(error @ (WireError::Foreign | WireError::Version(_))) => Closure::Incompatible(error.to_string()),
         Failure::Wire(error) => Closure::Broken(error.to_string()),
         Failure::Denied(reason) => Closure::Incompatible(reason),
+        Failure::Shortage(reason) => Closure::Shortage(reason),
         Failure::Cut(reason) => Closure::Broken(reason.into()),
     };
     if stranger {
@@ -258,14 +287,35 @@ async fn read_frame(
     fill(reader, &mut prefix[1..]).await?;
     let (header_bytes, payload_bytes) = wire::read_prefix(prefix)?;
     if header.len() < header_bytes || header.len() > KEPT_HEADER_BYTES {
-        *header = vec![0; header_bytes];
+        *header = bytemuck::allocation::try_zeroed_vec(header_bytes)
+            .map_err(|()| Failure::Cut("there is no memory for its frame"))?;
     }
     fill(reader, &mut header[..header_bytes]).await?;
     let mut payload = Blob::default();
     if payload_bytes > 0 {
-        let mut buffer = Buffer::new(payload_bytes);
+        let spared = if payload_bytes > ORDINARY_PAYLOAD_BYTES { can_spare(payload_bytes) } else { Ok(()) };
+        let mut buffer = match spared.and_then(|()| Buffer::try_new(payload_bytes).ok_or(MemoryBound::AddressSpace)) {
+            Ok(buffer) => buffer,
+            Err(bound) => return refuse_frame(reader, &header[..header_bytes], payload_bytes, bound).await,
+        };
         fill(reader, &mut buffer).await?;
         payload = buffer.freeze();
     }
     Ok(wire::read_frame(&header[..header_bytes], &payload)?)
+}
+
+/// Reads past a payload that there is no memory for, and returns a message that has its sender told so.
+async fn refuse_frame(
+    reader: &mut (impl AsyncRead + Unpin),
+    header: &[u8],
+    payload_bytes: usize,
+    bound: MemoryBound,
+) -> Result<Message, Failure> {
+    let mut scratch = vec![0; 64 << 10];
+    for start in (0..payload_bytes).step_by(scratch.len()) {
+        let len = scratch.len().min(payload_bytes - start);
+        fill(reader, &mut scratch[..len]).await?;
+    }
+    let reason = format!("a frame of {payload_bytes} bytes would take its receiver past {bound}; make smaller calls");
+    wire::read_refused_frame(header, &Error::Refused(reason.clone()))?.ok_or(Failure::Shortage(reason))
 }

@@ -1,6 +1,7 @@
 //! The random simulator: a seed picks the cluster, the workload and the kinds of fault, and exact oracles judge it.
 
 mod churn;
+mod crowded;
 mod ledger;
 mod plain;
 mod reference;
@@ -39,11 +40,25 @@ pub fn run_seed(seed: u64, trace: bool) -> Report {
     let churn = random.u32(..4) == 0;
     builder = builder.on_worker_loss(if churn && random.bool() { OnWorkerLoss::Continue } else { OnWorkerLoss::Wait });
     let share = random.u32(1..=4);
-    let kinds = Fault::ALL.into_iter().filter(|_| random.u32(..4) < share).collect();
+    let mut kinds: Vec<_> = Fault::ALL.into_iter().filter(|_| random.u32(..4) < share).collect();
+    let is_crowded = !churn && random.u32(..6) == 0;
+    if is_crowded {
+        kinds.extend([Fault::SqueezeMemory, Fault::CrashServer, Fault::Terminate]);
+        let replicas = random.u32(1..=2);
+        builder = builder.replicas(replicas).servers(random.u32(2..=3)).partitions(random.u32(3..=8));
+        // Its rows are large, and would take too long in the smallest frames.
+        (builder.limits.frame_bytes, builder.limits.window_bytes) = (8 << 10, 16 << 10);
+        builder.memory_limit_bytes = Some(crowded::PARTITION_BYTES + random.u64(..crowded::PARTITION_BYTES));
+        builder.memory_allowance_bytes = Some(crowded::PARTITION_BYTES / 2);
+    }
 
     let scenario = async |sim: Sim| {
         let nemesis = Nemesis::new(&sim, kinds);
-        let result = if churn { churn::run(&sim, nemesis).await } else { steady::run(&sim, nemesis).await };
+        let result = match (churn, is_crowded) {
+            (true, _) => churn::run(&sim, nemesis).await,
+            (_, true) => crowded::run(&sim, nemesis).await,
+            _ => steady::run(&sim, nemesis).await,
+        };
         result.err().into_iter().for_each(|error| sim.fail(format!("a call failed: {error}")));
     };
     let report = catch_unwind(AssertUnwindSafe(|| builder.run_and_report(scenario).1));

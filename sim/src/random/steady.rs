@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use paramesh_runtime::{Consistency, Job, Result};
+use paramesh_runtime::{Consistency, Error, Job, Result, Table};
 
 use super::CHECKPOINTS;
 use super::ledger::Ledger;
@@ -21,6 +21,8 @@ struct Workload {
     reference: Reference,
     ledger: Ledger,
     has_scratch: bool,
+    /// Whether the workers make calls with a short timeout, and retry them at once.
+    is_impatient: bool,
     /// The most that a worker computes for in a step.
     pace_ms: u64,
     /// The step before which the workers meet at a barrier, and whether they save there.
@@ -36,6 +38,7 @@ pub async fn run(sim: &Sim, mut nemesis: Nemesis) -> Result<()> {
         sim: sim.clone(),
         reference: Reference::new(sim, steps, workers, sim.one_in(2)),
         has_scratch: sim.one_in(4),
+        is_impatient: sim.one_in(4),
         ledger: Ledger::new(sim, "counts", consistency, 3 * steps as usize * workers as usize),
         pace_ms: sim.draw(1..300),
         meeting: (sim.draw(0..2 * steps), sim.one_in(2)),
@@ -74,6 +77,9 @@ impl Workload {
             if job.clock() == self.meeting.0 {
                 self.meet(job).await?;
             }
+            if self.is_impatient {
+                self.hurry(&model[0], job).await?;
+            }
             // A worker that does not pull runs ahead.
             if !self.sim.one_in(3) {
                 self.reference.check(&self.sim, &model, job.clock()).await?;
@@ -87,6 +93,19 @@ impl Workload {
                 scratch.write(&self.sim).await?;
             }
             ranks[job.rank() as usize].send(job, &model).await?;
+        }
+        Ok(())
+    }
+
+    /// Retries a pull and a push that time out, as long as another worker is late or a backup is silent (BOUND).
+    async fn hurry(&self, model: &Table, job: &Job) -> Result<()> {
+        let (timeout, keys) = (Duration::from_millis(1), Vec::from_iter(0..40));
+        let table = job.table("retried").dim(1).await?.with_timeout(timeout);
+        while let Err(error) = table.push(&keys, &[1.0; 40]).await {
+            let Error::OutcomeUnknown(_) = error else { return Err(error) };
+        }
+        while let Err(error) = model.with_timeout(timeout).pull(&keys).await {
+            let Error::Timeout(_) = error else { return Err(error) };
         }
         Ok(())
     }

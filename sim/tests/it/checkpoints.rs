@@ -139,7 +139,8 @@ fn a_file_that_is_cut_short_altered_or_gone_is_refused_by_name_and_nothing_is_ha
             job.save(URL, "").await?;
             train(&job, 3).await?;
             let delta = job.save(URL, "").await?.url;
-            let (weights, path) = (train(&job, 4).await?, sim.files().remove(file));
+            let mut files = sim.files().into_iter().filter(|path| !path.ends_with("owner.json"));
+            let (weights, path) = (train(&job, 4).await?, files.nth(file).unwrap());
             sim.alter_file(&path, damage);
             assert_error(job.restore(&delta).force(true).await, Error::Refused, &[&path]);
             assert_error(job.restore(&delta).force(true).weights_only(true).await, Error::Refused, &[&path]);
@@ -183,13 +184,16 @@ fn pruning_keeps_what_the_kept_checkpoints_need_and_chains_stay_short() {
         async |sim| {
             let job = sim.connect(0).await?;
             job.checkpoint_every(URL, 1000 * SECOND, 2).await?;
+            // Beside these rows, which do not change, the deltas are small.
+            fill(&job.table("large").dim(1).await?).await?;
+            fill(&job.table("larger").dim(1).optimizer(Adam::new(0.1)).await?).await?;
             let (mut urls, mut most) = (Vec::new(), 0);
             for _ in 0..20 {
                 train(&job, job.clock() + u64::from(job.clock() < 11)).await?;
                 urls.push(job.save(URL, "").await?.url);
                 most = most.max(sim.files().iter().filter(|path| path.ends_with("manifest.json")).count());
             }
-            assert_eq!((most, sim.files().len()), (9, 2 * 4));
+            assert_eq!((most, sim.files().len()), (9, 3 * 4));
             job.restore(&urls[18]).force(true).await?;
             check_restore(&job).await.map(drop)
         },
@@ -255,6 +259,72 @@ fn a_timed_save_that_waits_for_a_silent_server_does_not_hold_up_a_restore() {
             job.checkpoint_every(URL, SECOND / 10, 2).await?;
             sim.sleep(SECOND).await;
             assert_eq!((check_restore(&job).await?, sim.now() < 10 * SECOND), (3, true));
+            Ok(())
+        },
+    );
+}
+
+fn bases(sim: &Sim, url: &str) -> usize {
+    let mut count = 0;
+    sim.alter_file(&format!("{url}/manifest.json"), |bytes| {
+        count = serde_json::from_slice::<serde_json::Value>(&bytes).unwrap()["checkpoint"]["bases"]
+            .as_array()
+            .unwrap()
+            .len();
+        Some(bytes)
+    });
+    count
+}
+
+#[test]
+fn a_new_base_is_begun_once_the_deltas_have_half_the_bytes_of_the_last() {
+    scenario(
+        |sim| sim,
+        async |sim| {
+            let (job, table) = counting(&sim).await?;
+            let mut chain = Vec::new();
+            for changed in [4000, 4000, 4000, 800, 800, 800, 800] {
+                table.assign(&Vec::from_iter(0..changed), &vec![1.0; changed as usize]).await?;
+                chain.push(bases(&sim, &job.save(URL, "").await?.url));
+            }
+            assert_eq!(chain, [0, 1, 0, 1, 2, 3, 0]);
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_save_on_a_base_whose_bits_have_rotted_is_a_full_one() {
+    scenario(
+        |sim| sim,
+        async |sim| {
+            let job = sim.connect(0).await?;
+            train(&job, 2).await?;
+            job.save(URL, "").await?;
+            sim.alter_file(sim.files().last().unwrap(), |mut bytes| {
+                bytes[1000] ^= 1;
+                Some(bytes)
+            });
+            train(&job, 3).await?;
+            job.save(URL, "").await?;
+            check_restore(&job).await.map(|step| assert_eq!(step, 3))
+        },
+    );
+}
+
+/// On NFS, a scheduler that had looked for the directory in vain would not see what the servers made there.
+#[test]
+fn the_scheduler_makes_a_checkpoints_directory_before_any_server_writes_there() {
+    scenario(
+        |sim| sim.servers(2),
+        async |sim| {
+            let (job, _) = counting(&sim).await?;
+            let first_file = async {
+                while sim.at(Moment::StorageWrite).await.from == "scheduler" {}
+                sim.files()
+            };
+            let (files, saved) = join(first_file, job.save(URL, "")).await;
+            assert_eq!(files, [format!("{}/owner.json", saved?.url)]);
             Ok(())
         },
     );

@@ -3,8 +3,10 @@
 mod checkpoints;
 mod failover;
 mod formation;
+mod fuzz;
 mod heartbeats;
 mod lifetime;
+mod resources;
 mod scale;
 mod scaling;
 mod scheduler;
@@ -58,6 +60,16 @@ async fn count(table: &Table) -> Result<()> {
 
 async fn assert_counts(table: &Table, expected: u32) -> Result<()> {
     assert_eq!(table.pull(&KEYS).await?, [expected as f32; KEYS.len()]);
+    Ok(())
+}
+
+/// Gives every partition enough rows for a snapshot of many frames.
+async fn fill(table: &Table) -> Result<()> {
+    table.assign(&Vec::from_iter(1000..5000), &[7.0; 4000]).await
+}
+
+async fn assert_filled(table: &Table) -> Result<()> {
+    assert_eq!(table.pull(&Vec::from_iter(1000..5000)).await?, [7.0; 4000], "KEPT");
     Ok(())
 }
 

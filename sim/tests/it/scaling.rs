@@ -5,16 +5,6 @@ use super::*;
 
 const STAGES: [Moment; 4] = [Moment::SnapshotStart, Moment::SnapshotRows, Moment::SnapshotEnd, Moment::CopyFilled];
 
-/// Gives every partition enough rows for a snapshot of many frames.
-async fn fill(table: &Table) -> Result<()> {
-    table.assign(&Vec::from_iter(1000..5000), &[7.0; 4000]).await
-}
-
-async fn assert_filled(table: &Table) -> Result<()> {
-    assert_eq!(table.pull(&Vec::from_iter(1000..5000)).await?, [7.0; 4000], "KEPT");
-    Ok(())
-}
-
 #[test]
 fn the_source_or_the_target_dies_at_each_stage_of_a_move() {
     for (moment, kill_target) in STAGES.into_iter().flat_map(|moment| [(moment, false), (moment, true)]) {
@@ -198,64 +188,6 @@ fn a_terminated_server_leaves_though_its_agent_panics_before_the_scheduler_hears
             sim.panic_actor("server-0", 1);
             sim.start_scheduler();
             count_during(&table, sim.exit_of("server-0")).await.map(drop)
-        },
-    );
-}
-
-#[test]
-fn a_full_server_refuses_only_new_rows_until_a_scale_out() {
-    scenario(
-        |sim| sim.memory_limit(100_000),
-        async |sim| {
-            let (job, table) = counting(&sim).await?;
-            assert_error(fill(&table).await, Error::PartialPush, &["memory limit"]);
-            assert_error(table.push(&[9999], &[1.0]).await, Error::Refused, &["server-0", "memory limit"]);
-            let beside = KEYS
-                .into_iter()
-                .find(|&key| paramesh_messages::mix(key) >> 61 != paramesh_messages::mix(9999) >> 61)
-                .unwrap();
-            assert_error(table.push(&[beside, 9999], &[0.0; 2]).await, Error::PartialPush, &["server-0"]);
-            count(&table).await?;
-            job.save("sim://c", "").await?;
-
-            (0..3).for_each(|_| drop(sim.add_server()));
-            sim.settled().await?;
-            table.push(&[9999], &[1.0]).await?;
-            assert_counts(&table, 2).await
-        },
-    );
-}
-
-#[test]
-fn a_full_server_takes_new_rows_where_others_have_expired() {
-    scenario(
-        |sim| sim.memory_limit(100_000),
-        async |sim| {
-            let job = sim.connect(0).await?;
-            let table = job.table("counters").dim(1).ttl(1).await?;
-            assert_error(fill(&table).await, Error::PartialPush, &["memory limit"]);
-            job.step().await?;
-            job.step().await?;
-            sim.sleep(SECOND).await;
-            table.push(&[9999], &[1.0]).await?;
-            assert_eq!(table.len().await?, 1);
-            Ok(())
-        },
-    );
-}
-
-#[test]
-fn a_full_server_is_given_no_copies_to_repair() {
-    scenario(
-        |sim| replicated(sim).memory_limit(40_000),
-        async |sim| {
-            let (_job, table) = counting(&sim).await?;
-            sim.until(|status| status.waiting.len() == 3).await?;
-            sim.crash("server-0");
-            sim.sleep(3 * SECOND).await;
-            let status = sim.admin().status().await?;
-            assert!(status.under_replicated >= 5 && status.waiting[0].contains("wait for memory"), "{status:?}");
-            assert_counts(&table, 1).await
         },
     );
 }

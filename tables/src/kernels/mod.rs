@@ -14,7 +14,7 @@ mod update;
 
 use std::sync::LazyLock;
 
-pub use provision::provide_when_idle;
+pub use provision::{provide_when_idle, share_one_heap};
 pub use region::{HUGE_PAGE_BYTES, REGION_BYTES, REGION_UNITS, Region, Unit};
 pub use update::{Update, update};
 

@@ -39,6 +39,16 @@ pub fn provide_when_idle() {
     }
 }
 
+/// Makes the threads that start from now on share the heap. glibc would otherwise reserve 64 MiB of address space for
+/// each, at a time of its own choosing, which matters where that space is limited.
+pub fn share_one_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: the call takes two integers, and changes a setting of the allocator under the allocator's own lock.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
+}
+
 /// Before Linux 6.10, some or all page faults lock all the mappings of a process.
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 fn faults_lock_one_mapping(release: &str) -> bool {

@@ -27,17 +27,19 @@ pub struct Region {
 }
 
 impl Region {
+    /// The address space that a region takes, with the padding that aligns it.
+    pub const MAPPED_BYTES: usize = REGION_BYTES + 2 * HUGE_PAGE_BYTES;
+
     /// One that `starts_small` has small pages at first, so that a shard that stays small never pays for a huge one.
-    pub fn new(starts_small: bool) -> Region {
-        let map = MmapMut::map_anon(REGION_BYTES + 2 * HUGE_PAGE_BYTES);
-        let mut map = map.expect("the system has no memory left, or the process has as many mappings as it may");
+    pub fn new(starts_small: bool) -> std::io::Result<Region> {
+        let mut map = MmapMut::map_anon(Region::MAPPED_BYTES)?;
         let start = HUGE_PAGE_BYTES - map.as_ptr().addr() % HUGE_PAGE_BYTES;
         let small = if starts_small { HUGE_PAGE_BYTES } else { 0 };
         // Without them the rows are only slower to reach.
         #[cfg(target_os = "linux")]
         let _ = map.advise_range(memmap2::Advice::HugePage, start + small, REGION_BYTES - small);
         let _ = small;
-        Region { units: NonNull::from(&mut map[start..start + REGION_BYTES]).cast(), map: Arc::new(map) }
+        Ok(Region { units: NonNull::from(&mut map[start..start + REGION_BYTES]).cast(), map: Arc::new(map) })
     }
 
     #[inline(always)]

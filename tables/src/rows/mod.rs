@@ -1,6 +1,7 @@
 //! The rows of one table in one partition.
 
 mod expiry;
+mod memory;
 #[cfg(test)]
 pub(crate) mod tests;
 mod writes;
@@ -74,8 +75,7 @@ impl Rows {
     pub fn new(def: Arc<TableDef>, stagger: u32) -> Rows {
         let layout = def.declared.layout();
         let stride = stride(&layout);
-        let wastes_little = |pages: &usize| pages * PAGE_BYTES % stride * 32 <= pages * PAGE_BYTES;
-        let extent_pages = (1..).find(wastes_little).expect("a large enough extent wastes little");
+        let extent_pages = Rows::extent_pages(&layout);
         let lines = |words| arena::lines(4 * words, stride) as u8;
         Rows {
             index: Index::new(def.salt, stagger),
@@ -121,11 +121,6 @@ impl Rows {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
-    }
-
-    /// How many new rows fit where others were.
-    pub fn vacancies(&self) -> usize {
-        self.vacant.len()
     }
 
     /// Where `key` comes in the order of [`Rows::scan`].

@@ -239,3 +239,28 @@ fn bf16_keeps_updates_that_are_far_below_its_precision() {
     assert!((mean - 1.5).abs() < 0.01 && weights.iter().all(|weight| (weight - 1.5).abs() < 0.3), "{weights:?}");
     assert_eq!(bench.stored(1).len(), 251);
 }
+
+#[test]
+fn growth_is_never_underestimated_and_compaction_gives_back_all_that_removed_rows_took() {
+    let mut random = fastrand::Rng::with_seed(6);
+    for dim in [1, 7, 64, 530, 3000] {
+        let (mut bench, mut stored, mut next) = (Bench::new(declaration(dim)), Vec::new(), 0);
+        for _ in 0..30 {
+            let keys = Vec::from_iter(next..next + random.u64(1..300));
+            let expected = bench.arena.used_bytes() + bench.rows.growth_bytes(keys.len());
+            bench.assign(&keys, &Vec::from_iter(keys.iter().flat_map(|&key| vec![key as f32; dim])));
+            assert!(bench.arena.used_bytes() <= expected, "dim {dim}");
+            next += keys.len() as u64;
+            stored.extend(keys);
+            random.shuffle(&mut stored);
+            stored
+                .drain(..random.usize(..stored.len()))
+                .for_each(|key| assert!(bench.rows.remove(&mut bench.arena, key, 0)));
+            bench.rows.compact(&mut bench.arena, 4);
+            assert!(stored.iter().all(|&key| bench.pull(key) == vec![key as f32; dim]), "dim {dim}");
+        }
+        stored.into_iter().for_each(|key| assert!(bench.rows.remove(&mut bench.arena, key, 0)));
+        bench.rows.compact(&mut bench.arena, 4);
+        assert_eq!(bench.arena.used_bytes(), 0);
+    }
+}

@@ -34,9 +34,8 @@ fn a_server_answers_while_its_shard_is_stuck() {
         let threads = report["threads"].as_str().unwrap();
         let stuck = threads.split("\n\n").find(|thread| thread.contains("(paramesh-shard0)"));
         assert!(
-            stuck.is_some_and(
-                |frames| frames.contains("write") && frames.contains("paramesh::real::tcp::run::{{closure}}")
-            ),
+            stuck.is_some_and(|frames| frames.contains("write")
+                && frames.contains("paramesh_runtime::transport::tcp::run::{{closure}}")),
             "{threads}"
         );
     }

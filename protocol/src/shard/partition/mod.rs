@@ -14,7 +14,9 @@ use std::sync::Arc;
 
 use clocks::Clocks;
 use paramesh_formats::checkpoint::BlockKind;
-use paramesh_messages::{Argument, Command, Config, Error, Op, PartitionId, Rank, SaveId, Step, TableDef, Write};
+use paramesh_messages::{
+    Argument, Command, Config, Entry, Error, Op, PartitionId, Rank, SaveId, Step, TableDef, Write,
+};
 use paramesh_tables::{Arena, Lookups, Rows};
 use pending_step::PendingStep;
 pub use reads::Pulled;
@@ -22,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use snapshot::History;
 pub use snapshot::{Snapshot, SnapshotUse};
 
+use super::memory::{ServerMemory, ShardMemory};
 use crate::Limits;
 use crate::probe::{Branch, Bug, planted, reached};
 
@@ -54,9 +57,9 @@ struct Records {
 }
 
 /// The memory that a shard's partitions share.
-#[derive(Default)]
 pub struct ShardStore {
     pub arena: Arena,
+    pub memory: ShardMemory,
     pub limits: Limits,
     pub lookups: Lookups,
     /// The bytes that operations on whole tables have gone over, since the shard last let other work in.
@@ -64,8 +67,14 @@ pub struct ShardStore {
 }
 
 impl ShardStore {
-    pub fn new(limits: Limits) -> ShardStore {
-        ShardStore { limits, ..ShardStore::default() }
+    pub fn new(limits: Limits, server: Arc<ServerMemory>) -> ShardStore {
+        ShardStore {
+            arena: Arena::default(),
+            memory: ShardMemory::new(server),
+            limits,
+            lookups: Lookups::default(),
+            spent_bytes: 0,
+        }
     }
 
     /// Whether operations on whole tables have to wait their turn.
@@ -127,16 +136,41 @@ impl Partition {
     /// What it takes outside the arena: held pushes, and the counts of keys that have no row yet.
     pub fn held_bytes(&self) -> usize {
         let counters = self.tables.iter().filter_map(|rows| rows.counter.as_ref()).map(|counter| counter.bytes());
-        self.records.pending_steps.values().map(|pending| pending.bytes).chain(counters).sum()
+        self.held_write_bytes() + counters.sum::<usize>()
+    }
+
+    pub fn held_write_bytes(&self) -> usize {
+        self.records.pending_steps.values().map(|pending| pending.bytes).sum()
+    }
+
+    /// The memory that is reserved for its held writes.
+    pub fn held_growth_bytes(&self) -> usize {
+        self.records.pending_steps.values().map(|pending| pending.growth_bytes).sum()
+    }
+
+    /// What a new copy of it would take.
+    pub fn copy_bytes(&self) -> usize {
+        self.tables.iter().map(|rows| rows.bytes_for(rows.len())).sum::<usize>()
+            + self.held_bytes()
+            + self.held_growth_bytes()
+    }
+
+    /// Gives back the pages of tables in which at least one place in `one_in` is vacant. Returns how many rows it went over.
+    pub fn compact(&mut self, arena: &mut Arena, one_in: usize) -> usize {
+        let rows = self.tables.iter_mut().map(|rows| rows.compact(arena, one_in)).sum();
+        if rows > 0 {
+            reached(Branch::RowsCompacted);
+        }
+        rows
     }
 
     pub fn behind(&self, steps: Step) -> impl Iterator<Item = (Rank, Step)> {
         self.records.clocks.behind(steps)
     }
 
-    pub fn apply(&mut self, command: Command, store: &mut ShardStore) -> WriteOutcome {
-        match command {
-            Command::Write(write) => return self.write(write, store),
+    pub fn apply(&mut self, entry: Entry, store: &mut ShardStore) -> WriteOutcome {
+        match entry.command {
+            Command::Write(write) => return self.write(write, entry.growth_bytes as usize, store),
             Command::Configure(config) if config.version > self.records.config.version => self.configure(config, store),
             Command::Configure(_) => {}
             Command::Mark => drop(self.records.history.close_generation()),
@@ -165,7 +199,12 @@ impl Partition {
         self.records.config = config;
     }
 
-    fn write(&mut self, Write { author, sequence, settled, op }: Write, store: &mut ShardStore) -> WriteOutcome {
+    fn write(
+        &mut self,
+        Write { author, sequence, settled, op }: Write,
+        growth_bytes: usize,
+        store: &mut ShardStore,
+    ) -> WriteOutcome {
         let step = self.step();
         let verdict = match &op {
             Op::Rows(verb, blob) => self.check(*verb, blob).map(drop),
@@ -202,6 +241,10 @@ impl Partition {
         match op {
             Op::Rows(verb, blob) => {
                 let held = self.write_or_hold(author.rank, clock, verb, &blob, store);
+                if let Some(pending) = self.records.pending_steps.get_mut(&clock).filter(|_| held) {
+                    pending.growth_bytes += growth_bytes;
+                    store.memory.reserved.held_bytes += growth_bytes;
+                }
                 return WriteOutcome { refusal: None, after: if held { clock } else { 0 } };
             }
             Op::Tick { pushed, cut } => {
@@ -229,7 +272,8 @@ impl Partition {
             self.records.pending_steps.first_entry().filter(|entry| *entry.key() < finished || deserted)
         {
             let (step, pending) = entry.remove_entry();
-            let cut = pending.cut;
+            let (cut, reserved) = (pending.cut, &mut store.memory.reserved);
+            reserved.held_bytes = reserved.held_bytes.saturating_sub(pending.growth_bytes);
             self.records.clocks.step = finished.min(step);
             self.apply_step(step, pending, store);
             self.records.clocks.step = finished.min(step + 1);

@@ -18,6 +18,8 @@ pub struct PendingStep {
     /// The checkpoint to cut after this step.
     pub cut: Option<SaveId>,
     pub bytes: usize,
+    /// The most memory that applying its writes adds.
+    pub growth_bytes: usize,
     compacted_bytes: usize,
 }
 

@@ -30,7 +30,8 @@ impl<'a> Pulled<'a> {
         4 * self.words
     }
 
-    pub fn add(&mut self, id: ReadId, partition: &'a Partition, blob: &'a Blob) -> Result<()> {
+    /// Refuses a pull whose answer would have more than `most_bytes`.
+    pub fn add(&mut self, id: ReadId, partition: &'a Partition, blob: &'a Blob, most_bytes: usize) -> Result<()> {
         let (before, mut end) = (self.wanted.len(), self.words);
         let added = sections(blob).try_for_each(|Section { table, keys, argument, .. }| {
             let ((declared, rows), start) = (partition.table(table)?, end);
@@ -40,8 +41,13 @@ impl<'a> Pulled<'a> {
                 keys,
                 tag: RowsOut { words: start..end, now: partition.now(), zeros: argument.zeros_if_missing() },
             });
-            let fits = 4 * (end - self.words) <= MAX_PIECE_BYTES;
-            if fits { Ok(()) } else { Err(Error::Refused("the answer would be too large".into())) }
+            match 4 * (end - self.words) {
+                bytes if bytes > MAX_PIECE_BYTES => Err(Error::Refused("the answer would be too large".into())),
+                bytes if bytes > most_bytes => Err(Error::Refused(format!(
+                    "the server has no memory left for an answer of {bytes} bytes; pull fewer rows at a time"
+                ))),
+                _ => Ok(()),
+            }
         });
         added.inspect_err(|_| self.wanted.truncate(before))?;
         self.answers.push((id, 4 * self.words..4 * end));
@@ -79,13 +85,22 @@ impl Partition {
         }
     }
 
-    /// Whether writing the keys in `blob` might take more memory.
-    pub fn would_grow(&self, blob: &Blob, store: &mut ShardStore) -> bool {
-        sections(blob).any(|Section { table, keys, .. }| {
-            let Ok(rows) = self.rows(table) else { return false };
+    /// The most memory that writing the keys in `blob` adds, if all are new. It needs no lookup.
+    #[inline]
+    pub fn most_growth_bytes(&self, blob: &Blob) -> usize {
+        sections(blob)
+            .map(|section| self.rows(section.table).map_or(0, |rows| rows.growth_bytes(section.keys.len())))
+            .sum()
+    }
+
+    /// The same, for those of the keys that are new.
+    pub fn growth_bytes(&self, blob: &Blob, store: &mut ShardStore) -> usize {
+        let growth = |Section { table, keys, .. }| {
+            let Ok(rows) = self.rows(table) else { return 0 };
             let slots = store.lookups.find_in(&store.arena, rows, keys);
-            slots.iter().filter(|slot| !slot.has_row()).count() > rows.vacancies()
-        })
+            rows.growth_bytes(slots.iter().filter(|slot| !slot.has_row()).count())
+        };
+        sections(blob).map(growth).sum()
     }
 
     /// Answers a query other than for rows.
@@ -102,6 +117,7 @@ impl Partition {
                 Ok(Blob::copy_of(&found))
             }
             Query::Reduce(reduction, blob) => Ok(Blob::copy_of(&[self.reduce(*reduction, blob, store)?])),
+            Query::Refuse(error) => Err((**error).clone()),
             Query::Clock(rank) => Ok(Blob::copy_of(&[self.records.clocks.clock(*rank)])),
             &Query::Scan { table, from } => {
                 let rows = self.rows(table)?;

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use paramesh_formats::checkpoint::BlockKind;
-use paramesh_messages::{Blob, Config, PartitionId, Section, ShardId, Step, TableDef, TableId, mix, sections, wire};
+use paramesh_messages::{
+    Blob, Change, Config, PartitionId, Section, ShardId, Step, TableDef, TableId, Verb, mix, sections, wire,
+};
 use paramesh_tables::{Arena, Rows};
 use serde::{Deserialize, Serialize};
 
 use super::clocks::Clocks;
+use super::pending_step::{HeldWrite, PendingStep};
 use super::{Partition, Records, ShardStore, Snapshot, SnapshotUse};
 use crate::probe::{Bug, planted};
 
@@ -43,12 +46,28 @@ impl Partition {
         bytes
     }
 
-    /// The partition that [`Partition::begin_copy`] described, as yet without rows.
-    pub fn from_records(id: PartitionId, bytes: &[u8], arena: &mut Arena) -> Result<Partition, wire::WireError> {
-        let (records, tables): (Records, Vec<(usize, TableCounts)>) = wire::decode::<_, { 1 << 36 }>(bytes)?;
+    /// The partition that [`Partition::begin_copy`] described, as yet without rows, and the memory that those will take.
+    /// It fails if the records cannot be read, or if `reserve` refuses that much memory.
+    pub fn from_records(
+        id: PartitionId,
+        bytes: &[u8],
+        store: &mut ShardStore,
+        reserve: impl FnOnce(&mut ShardStore, usize) -> Result<(), String>,
+    ) -> Result<(Partition, usize), String> {
+        let (records, tables): (Records, Vec<(usize, TableCounts)>) =
+            wire::decode::<_, { 1 << 36 }>(bytes).map_err(|error| error.to_string())?;
+        records.config.check().map_err(|error| error.to_string())?;
         let mut partition = Partition::new(id);
-        partition.set_tables(records.config.clone(), arena);
+        partition.set_tables(records.config.clone(), &mut store.arena);
         partition.records = records;
+        let mut held = partition.records.pending_steps.values().flat_map(PendingStep::held);
+        if !held.all(|held| partition.can_hold(held)) || tables.iter().any(|(len, _)| *len > u32::MAX as usize) {
+            return Err("its records are out of range".into());
+        }
+        let sizes = partition.tables.iter().zip(&tables).map(|(rows, (len, _))| rows.bytes_for(*len));
+        let needed = sizes.sum::<usize>();
+        reserve(store, needed.saturating_add(partition.held_growth_bytes()))?;
+        let (before, arena) = (store.arena.used_bytes(), &mut store.arena);
         for (rows, (len, TableCounts { updates, rewrites, counts })) in partition.tables.iter_mut().zip(tables) {
             rows.reserve(arena, len);
             (rows.updates, rows.rewrites) = (updates, rewrites);
@@ -56,7 +75,16 @@ impl Partition {
                 counts.iter().enumerate().for_each(|(period, counts)| counter.load(period, counts));
             }
         }
-        Ok(partition)
+        Ok((partition, needed.saturating_sub(arena.used_bytes() - before)))
+    }
+
+    /// Whether a held write from a primary's records is one sound section, or is for a table that has since been dropped.
+    fn can_hold(&self, held: &HeldWrite) -> bool {
+        let Some(section) = sections(&held.blob).next() else { return false };
+        let is_dropped = |table| self.rows(table).is_err();
+        is_dropped(section.table)
+            || matches!(held.verb, Verb::Whole(Change::Axpy(_, other)) if is_dropped(other))
+            || self.check(held.verb, &held.blob).is_ok()
     }
 
     pub fn snapshot(&mut self, reader: SnapshotUse) -> Option<&mut Snapshot> {
@@ -85,6 +113,11 @@ impl Partition {
         partition.records.clocks = Clocks::starting_at(step);
         partition.set_tables(Arc::new(Config { tables, ..Config::default() }), arena);
         partition
+    }
+
+    /// The memory that `more` further rows of a table would take.
+    pub fn bytes_for(&self, table: TableId, more: usize) -> usize {
+        self.rows(table).map_or(0, |rows| rows.bytes_for(more))
     }
 
     pub fn reserve(&mut self, table: TableId, more: usize, arena: &mut Arena) {

@@ -2,14 +2,15 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use futures_util::FutureExt;
-use paramesh_actors::Envelope;
-use paramesh_actors::worker::{CallState, Chunk, Work};
-use paramesh_messages::{Blob, Op, PartitionId, Pushed, Query, TableId};
+use futures_util::future::{BoxFuture, Shared};
+use paramesh_messages::{Blob, Op, PartitionId, Pushed, Query, Result, TableId};
 
 use super::session::Session;
-use crate::{Pending, Result};
+use super::{CallState, Chunk, Work};
+use crate::Envelope;
 
 /// Ticks need no share of the budget, or a full one could deadlock. Past this many unanswered, `step` waits.
 const MAX_TICKS: usize = 16;
@@ -20,7 +21,7 @@ pub struct Stepping {
     pushed: Vec<Pushed>,
     /// Whether any write is being held for this step.
     held: bool,
-    ticks: VecDeque<futures_util::future::Shared<Pending<()>>>,
+    ticks: VecDeque<Shared<BoxFuture<'static, Result<()>>>>,
 }
 
 impl Stepping {
@@ -50,7 +51,7 @@ impl Session {
         let (call, result) = CallState::new(count, (), |(), _, _| Ok(()));
         let work = Work::Write(PartitionId::all(count).map(|partition| (partition, op.clone())).collect());
         self.client.do_send(Envelope(Chunk { call, work, permit: None, timeout: None }));
-        self.stepping().ticks.push_back(self.pending(result).shared());
+        self.stepping().ticks.push_back(self.result(result).boxed().shared());
     }
 
     /// Waits until at most `most` broadcasts are unanswered, and reports any that failed.
@@ -76,10 +77,12 @@ impl Session {
         }
     }
 
-    pub async fn step(&self) -> Result<()> {
+    pub async fn step(&self, timeout: Option<Duration>) -> Result<()> {
         self.check_worker()?;
-        let _alone = self.control.guard(self.step_lock.write().map(Ok::<_, ()>)).await?;
-        self.await_ticks(MAX_TICKS - 1).await?;
+        let alone = self.control.guard(self.step_lock.write().map(Ok::<_, ()>));
+        let _alone = self.within(timeout, "this worker's calls on synchronous tables to end", alone).await?;
+        self.within(timeout, "this worker's earlier steps to reach the servers", self.await_ticks(MAX_TICKS - 1))
+            .await?;
         let pushed = {
             let mut stepping = self.stepping();
             stepping.held = false;
@@ -96,7 +99,7 @@ impl Session {
     /// counts it alike.
     pub async fn leave(&self) -> Result<()> {
         if self.stepping().held {
-            self.step().await?;
+            self.step(None).await?;
         }
         self.broadcast(Op::Leave);
         self.flush().await

@@ -1,41 +1,26 @@
-//! What all handles of one worker share, and how a call's pieces get to its client.
+//! The half of a worker that runs on its callers' threads: what all its handles share, and how a call's pieces get to
+//! the [`WorkerClient`] within the worker's budget.
 
-use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use actix::Addr;
-use futures_util::future::{Either, select};
-use paramesh_actors::agent::Goodbye;
-use paramesh_actors::worker::{AwaitReady, CallState, Chunk, RunTask, SharedView, Work};
-use paramesh_actors::{ControlHandle, Envelope, WorkerClient};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Either, poll_immediate, select};
 use paramesh_messages::wire::MAX_PIECE_BYTES;
-use paramesh_messages::{Admission, Answer, Ask, Blob, CheckpointInfo, PartitionId, Purpose, Query, Rank, View};
+use paramesh_messages::{
+    Admission, Answer, Ask, Blob, CheckpointInfo, Error, PartitionId, Purpose, Query, Rank, Result, View,
+};
 use paramesh_protocol::Limits;
-use tokio::sync::{RwLock, Semaphore, oneshot};
+use paramesh_protocol::worker::{PlanCache, into_frames};
+use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore, oneshot};
 
 use super::clock::Stepping;
-use super::transfer::Plans;
-use crate::checkpoint::passed;
-use crate::{Error, Pending, Result};
-
-/// Leaves the job when the last of the user's handles is gone.
-pub struct Handle(pub Arc<Session>);
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        if self.0.control.check().is_err() {
-            return;
-        }
-        if std::thread::panicking() {
-            return drop(self.0.abandon());
-        }
-        let session = self.0.clone();
-        self.0.client.do_send(Envelope(RunTask(Box::new(|_| Box::pin(async move { drop(session.finish().await) })))));
-    }
-}
+use super::{AwaitBudget, AwaitReady, CallProgress, CallState, Chunk, Flush, RunTask, SharedView, Work, WorkerClient};
+use crate::agent::Goodbye;
+use crate::{ControlHandle, Envelope, unexpected};
 
 #[derive(Clone, Copy)]
 pub enum Budget {
@@ -51,15 +36,25 @@ pub struct Session {
     pub limits: Limits,
     pub rank: Rank,
     pub observer: bool,
+    /// The job's name. An observer may have given none.
+    pub job: Option<String>,
     /// Bytes that may be unanswered (BOUND), for each [`Budget`].
     budgets: [Arc<Semaphore>; 2],
     pub clock: Arc<AtomicU64>,
     /// Calls on synchronous tables share it, and `step` takes it alone.
     pub step_lock: Arc<RwLock<()>>,
     stepping: Mutex<Stepping>,
-    pub plans: Plans,
+    pub plans: PlanCache,
     /// The number of the last barrier call, and its purpose if its caller gave up on it.
     last_barrier: tokio::sync::Mutex<(u64, Option<Purpose>)>,
+}
+
+/// The result of a barrier, or of an operator's save or restore.
+pub fn passed(answer: Answer) -> Result<Option<CheckpointInfo>> {
+    match answer {
+        Answer::Passed(result) => result,
+        other => Err(unexpected(&other)),
+    }
 }
 
 pub async fn await_ready(control: &ControlHandle, client: &Addr<WorkerClient>, formed: bool) -> Result<Admission> {
@@ -76,7 +71,7 @@ impl Session {
         limits: Limits,
         clock: Arc<AtomicU64>,
         admission: Admission,
-        observer: bool,
+        (observer, job): (bool, Option<String>),
     ) -> Session {
         Session {
             control,
@@ -85,11 +80,12 @@ impl Session {
             limits,
             rank: admission.rank,
             observer,
+            job,
             budgets: std::array::from_fn(|_| Arc::new(Semaphore::new(limits.budget_bytes))),
             clock,
             step_lock: Arc::default(),
             stepping: Mutex::default(),
-            plans: Plans::default(),
+            plans: PlanCache::default(),
             last_barrier: Default::default(),
         }
     }
@@ -104,32 +100,63 @@ impl Session {
     }
 
     /// Asks the scheduler, and waits until the client has the view that came before the answer.
-    pub async fn decide(&self, ask: Ask) -> Result<Answer> {
-        let answer = self.control.ask(ask).await?;
+    pub async fn decide(&self, ask: Ask, timeout: Option<Duration>) -> Result<Answer> {
+        let answer = self.control.ask_within(ask, timeout).await?;
         await_ready(&self.control, &self.client, false).await?;
         Ok(answer)
     }
 
-    pub fn pending<T: Send + 'static>(&self, result: oneshot::Receiver<Result<T>>) -> Pending<T> {
+    /// The result of a call that has been sent, unless the node exits first.
+    pub fn result<T: Send + 'static>(
+        &self,
+        result: oneshot::Receiver<Result<T>>,
+    ) -> impl Future<Output = Result<T>> + Send + use<T> {
         let control = self.control.clone();
-        Pending::new(async move { control.guard(result).await? })
+        async move { control.guard(result).await? }
     }
 
     /// Runs `future`, which waits for `what`, for at most `limit`.
-    pub async fn within(
+    pub async fn within<T>(
         &self,
         limit: Option<Duration>,
         what: &str,
-        future: impl Future<Output = Result<()>>,
-    ) -> Result<()> {
+        future: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let Some(limit) = limit else { return future.await };
-        let (mut alarm, rung) = oneshot::channel::<()>();
-        let timer = async move { drop(tokio::time::timeout(limit, alarm.closed()).await) };
+        let mut future = pin!(future);
+        if let Some(result) = poll_immediate(&mut future).await {
+            return result;
+        }
+        // The timer runs on the client's thread, because the caller's may have no runtime. Like every other deadline, it
+        // allows a tick more.
+        let ((mut alarm, rung), period) = (oneshot::channel::<()>(), limit + self.limits.tick);
+        let timer = async move { drop(tokio::time::timeout(period, alarm.closed()).await) };
         self.client.do_send(Envelope(RunTask(Box::new(|_| Box::pin(timer)))));
-        match select(pin!(future), rung).await {
+        match select(future, rung).await {
             Either::Left((result, _)) => result,
             Either::Right(_) => self.control.check().and(Err(Error::Timeout(format!("waited {limit:?} for {what}")))),
         }
+    }
+
+    /// Waits until the budget has room for `bytes`. The inner error says that the earlier calls took too long.
+    async fn acquire(
+        &self,
+        budget: Budget,
+        bytes: usize,
+        timeout: Option<Duration>,
+    ) -> Result<Result<OwnedSemaphorePermit>> {
+        let (budget, permits) = (&self.budgets[budget as usize], bytes.min(self.limits.budget_bytes) as u32);
+        if let Ok(permit) = budget.clone().try_acquire_many_owned(permits) {
+            return Ok(Ok(permit));
+        }
+        let (failure, failed) = oneshot::channel();
+        self.client.do_send(Envelope(AwaitBudget { timeout, failure }));
+        let acquired = pin!(budget.clone().acquire_many_owned(permits));
+        let outcome = select(acquired, failed).map(|first| match first {
+            Either::Left((permit, _)) => permit.map(Ok).map_err(drop),
+            Either::Right((error, _)) => error.map(Err).map_err(drop),
+        });
+        self.control.guard(outcome).await
     }
 
     /// Cuts a call into chunks of about a frame for one primary each, and sends each as soon as it is built and the
@@ -155,12 +182,19 @@ impl Session {
         let count = chunks.len();
         for ((partitions, bytes), number) in chunks.into_iter().zip(1usize..) {
             // The bookkeeping of a piece takes memory too.
-            let permits = (bytes + 128 * partitions.len()).min(self.limits.budget_bytes) as u32;
-            let permit =
-                Some(self.control.guard(self.budgets[budget as usize].clone().acquire_many_owned(permits)).await?);
-            if call.is_over() {
-                break;
-            }
+            let permit = match self.acquire(budget, bytes + 128 * partitions.len(), timeout).await? {
+                _ if call.is_over() => break,
+                Ok(permit) => Some(permit),
+                Err(error) => {
+                    // Earlier chunks of a write may have been sent.
+                    let is_write = matches!(build(&partitions), Work::Write(_));
+                    call.fail(match error {
+                        Error::Timeout(reason) if is_write => Error::OutcomeUnknown(reason),
+                        error => error,
+                    });
+                    break;
+                }
+            };
             self.client.do_send(Envelope(Chunk { call: call.clone(), work: build(&partitions), permit, timeout }));
             // The client's thread is often woken on this core, where it would wait until all chunks are built.
             if number < count && number <= 2 {
@@ -190,27 +224,28 @@ impl Session {
         let build =
             |partitions: &[PartitionId]| Work::Read(partitions.iter().map(|&id| (id, after, query.clone())).collect());
         self.send(&view, Budget::Rows, call, pieces, timeout, build).await?;
-        self.pending(answers).await
+        self.result(answers).await
     }
 
-    /// Waits until everything that was sent has been answered.
+    /// Waits until everything that was sent has been answered, or given up on.
     pub async fn flush(&self) -> Result<()> {
-        for budget in &self.budgets {
-            drop(self.control.guard(budget.acquire_many(self.limits.budget_bytes as u32)).await?);
-        }
+        let (reply, flushed) = oneshot::channel();
+        self.client.do_send(Envelope(Flush(reply)));
+        self.control.guard(flushed).await?;
         self.await_ticks(0).await
     }
 
     pub async fn barrier(&self, purpose: Purpose, timeout: Option<Duration>) -> Result<Option<CheckpointInfo>> {
         self.check_worker()?;
-        let (number, unanswered) = &mut *self.last_barrier.lock().await;
+        let (number, unanswered) =
+            &mut *self.within(timeout, "this worker's other barrier", self.last_barrier.lock().map(Ok)).await?;
         // A restore must work when partitions are lost, and makes what was sent pointless anyway.
         if !matches!(purpose, Purpose::Restore { force: true, .. }) {
-            self.flush().await?;
+            self.within(timeout, "the servers to answer this worker's earlier calls", self.flush()).await?;
         }
         // The same call again picks up the one that was given up on, which the other workers may have counted.
         *number += u64::from(unanswered.replace(purpose.clone()).as_ref() != Some(&purpose));
-        let answer = self.decide(Ask::Barrier { number: *number, purpose, timeout }).await?;
+        let answer = self.decide(Ask::Barrier { number: *number, purpose, timeout }, timeout).await?;
         *unanswered = None;
         if answer == Answer::Done { Ok(None) } else { passed(answer) }
     }
@@ -230,40 +265,22 @@ impl Session {
         left.and(exit)
     }
 
-    pub fn abandon(&self) -> Pending<()> {
+    /// Leaves as a lost worker. The future tells when the scheduler has heard.
+    pub fn abandon(&self) -> BoxFuture<'static, Result<()>> {
         let control = self.control.clone();
         if control.is_forked() {
-            return Pending::new(async move { control.check() });
+            return Box::pin(async move { control.check() });
         }
         if self.observer {
             control.exit.finish(Ok(()))
         } else {
             control.agent.do_send(Envelope(Goodbye { finished: false }))
         }
-        Pending::new(async move {
+        Box::pin(async move {
             match control.exit.wait().await {
                 Err(Error::Evicted(_)) => Ok(()),
                 result => result,
             }
         })
     }
-}
-
-/// Groups a call's pieces by shard into frames, each with its bytes, in the order in which they fill.
-fn into_frames(view: &View, pieces: Vec<(PartitionId, usize)>, least_bytes: usize) -> Vec<(Vec<PartitionId>, usize)> {
-    /// Enough for both ends to work at once. With more for a shard than fills these, frames grow, and cost fewer wake-ups.
-    const FRAMES: usize = 16;
-    let primary = |partition: PartitionId| view.partitions[partition.index()].primary();
-    let (mut shards, mut frames) = (BTreeMap::<_, (usize, (Vec<_>, usize))>::new(), Vec::new());
-    pieces.iter().for_each(|&(partition, bytes)| shards.entry(primary(partition)).or_default().0 += bytes);
-    for (partition, bytes) in pieces {
-        let (total, frame) = shards.entry(primary(partition)).or_default();
-        frame.0.push(partition);
-        frame.1 += bytes;
-        if frame.1 >= (*total / FRAMES).clamp(least_bytes, 4 * least_bytes) {
-            frames.push(std::mem::take(frame));
-        }
-    }
-    frames.extend(shards.into_values().map(|(_, frame)| frame).filter(|(partitions, _)| !partitions.is_empty()));
-    frames
 }

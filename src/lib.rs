@@ -1,5 +1,6 @@
 //! Paramesh is a parameter server: it holds embedding tables and dense tensors on many servers, and lets many workers
-//! train them. Servers can die, join and leave meanwhile, and a synchronous run still ends with the same bits.
+//! train them. Servers can fail, join and leave during training, and a synchronous run still gives bit-identical
+//! results.
 //!
 //! Every call returns a [`Call`]: `.await` it in any async runtime, or block on it with [`Call::wait`].
 //!
@@ -24,8 +25,11 @@
 //! | require a token, or TLS | [`Security`] |
 //! | read a checkpoint with no cluster | [`StoredCheckpoint`] |
 
-// The command is in the library so that the Python package can provide it too. Its benchmarks use only the public
-// API, by this name.
+// This crate re-exports the public types of `paramesh-runtime`, where they are implemented, and adds the command line
+// in `cli`. `docs/architecture.md` describes the other crates.
+//
+// The command line is part of the library so that the Python package can provide it too. The alias below lets it import
+// the public API as `paramesh`, as a user would.
 #[cfg(feature = "cli")]
 extern crate self as paramesh;
 

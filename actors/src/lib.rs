@@ -1,8 +1,12 @@
-//! The actors of Paramesh. They drive the state machines of `paramesh-protocol`: each hands its machines the messages
-//! that arrive, and carries out what they decide.
+//! The actix actors of Paramesh. Each actor passes the messages that it receives to state machines from
+//! `paramesh-protocol`, and carries out what they decide. This crate may also import the crates below that one, but not
+//! `paramesh-runtime`.
 //!
-//! The actors use no sockets, files, threads or wall clock of their own. Those come through [`World`], which is
-//! implemented once in `paramesh-runtime` and once in the simulator.
+//! The actors use no sockets, files, threads or wall clock directly. They get those through the [`World`] trait, which
+//! is implemented once in `paramesh-runtime` and once in the simulator.
+//!
+//! Start with [`World`], and then follow a pull or a push from [`WorkerClient`] to [`ParameterShard`]. Every node also
+//! has a [`NodeAgent`], which talks to the [`NodeManager`] and the [`Scheduler`] in the scheduler's process.
 //!
 //! This crate is private to Paramesh and changes without notice. Depend on `paramesh` instead.
 

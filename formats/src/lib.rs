@@ -1,5 +1,7 @@
-//! The files that Paramesh stores, and how they are read and written. Nothing here needs a cluster, and all I/O goes
-//! through the [`Storage`] trait.
+//! The checkpoint files of Paramesh, and how they are read and written. This crate builds on `paramesh-messages` and
+//! `paramesh-tables`. It needs no running cluster, and all its I/O goes through the [`Storage`] trait.
+//!
+//! Start with `docs/checkpoint-format.md`, then [`checkpoint::Manifest`] and [`checkpoint::CheckpointReader`].
 //!
 //! This crate is private to Paramesh and changes without notice. Depend on `paramesh` instead.
 

@@ -1,4 +1,12 @@
-//! The vocabulary of Paramesh: ids, typed messages and wire frames. It does no I/O and reads no clock.
+//! The types that Paramesh's nodes exchange: ids, table declarations, requests and replies, and their encoding on the
+//! wire. This crate depends on no other Paramesh crate, does no I/O and reads no clock.
+//!
+//! Start with [`Message`], which is all that one node can send to another, and then read:
+//!
+//! - `data.rs` for pulls, pushes and replication, which go to a shard (one thread of a server).
+//! - `control.rs` for what nodes and the scheduler say to each other.
+//! - `view.rs` for the [`View`]: the cluster's members, its tables and the placement of its partitions.
+//! - [`wire`] for how a message becomes a frame of bytes.
 //!
 //! This crate is private to Paramesh and changes without notice. Depend on `paramesh` instead.
 
@@ -35,22 +43,24 @@ pub use table::*;
 pub use view::*;
 pub use view_change::ViewChange;
 
-/// Everything that crosses a link.
+/// Any message that is sent over a link, which is a connection between two nodes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Message {
     ToScheduler(Box<Upcall>),
     ToNode(Box<Notice>),
-    /// `epoch` is the sender's. A shard that is behind it holds the request until it has caught up.
+    /// A request to a shard. `epoch` is that of the sender's view. A shard with an older view holds the request until
+    /// it has caught up.
     ToShard {
         to: ShardId,
         epoch: Epoch,
         request: Request,
     },
     FromShard(Reply),
-    /// A view was saved before anyone saw it, so anyone may pass it on.
+    /// A whole view. The scheduler saves a view before it announces it, so any node may safely pass one on.
     View(Arc<View>),
+    /// Asks the receiver to send its view.
     WantView,
-    /// From the scheduler, on a link that has carried the view before it.
+    /// The difference from the previous view. The scheduler sends it only on a link that has carried that view.
     ViewChange(Arc<ViewChange>),
 }
 

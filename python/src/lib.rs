@@ -1,5 +1,9 @@
-//! The module `paramesh._native`. Each call converts its arguments, frees the GIL and calls the Rust API. Defaults,
-//! shapes and documentation are in the Python package around it, which is all that users see.
+//! The Python extension module `paramesh._native`, built with PyO3. Each call converts its arguments, releases the GIL
+//! and calls the Rust API of the `paramesh` crate. Users see only the Python package that wraps this module, which has
+//! the defaults, the array shapes and the documentation.
+//!
+//! Start with `job.rs` and `table.rs`, which have a worker's calls. `wait.rs` blocks on a call in a way that Ctrl-C can
+//! interrupt.
 
 mod checkpoint;
 mod cluster;
@@ -35,8 +39,8 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-    /// The numpy crate runs Python code at its first use, and panics if that raises, as it does on Ctrl-C. So no call may
-    /// be the first.
+    /// Initializes the numpy crate at import time. That crate runs Python code when it is first used, and panics if the
+    /// code raises an exception, as it does on Ctrl-C. So its first use must not be in a user's call.
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.py().import("numpy")?;
@@ -48,7 +52,7 @@ mod _native {
 #[pyfunction]
 fn run_command(py: Python<'_>, args: Vec<OsString>, program: Vec<OsString>) -> u8 {
     let code = py.detach(|| paramesh::cli::main(args, program));
-    // Only a Rust program flushes this when it exits.
+    // A Rust executable flushes stdout when it exits, but the Python interpreter does not flush Rust's buffer.
     let _ = std::io::stdout().flush();
     code
 }
@@ -77,7 +81,7 @@ fn raise(error: paramesh::Error) -> PyErr {
     }
 }
 
-/// The environment's settings, with `token` in place of its token.
+/// Reads the security settings from the environment. `token`, if given, replaces the environment's token.
 fn security(token: Option<String>) -> PyResult<paramesh::Security> {
     let mut security = paramesh::Security::from_env().map_err(raise)?;
     apply!(security: token = token);
@@ -93,7 +97,8 @@ fn to_json(value: &impl serde::Serialize) -> String {
 struct Seconds(Duration);
 
 impl Seconds {
-    /// Long enough to stand for `math.inf`, and short enough to add to an instant.
+    /// The longest duration, in seconds. It is long enough to stand for `math.inf`, and short enough to add to an
+    /// `Instant` without overflow.
     const MAX: f64 = 365.0 * 24.0 * 3600.0;
 }
 
@@ -108,8 +113,8 @@ impl FromPyObject<'_, '_> for Seconds {
     }
 }
 
-/// A value that only the process that made it may touch. In a forked child its threads are gone, and its locks may be
-/// held for ever, so there it is neither used nor dropped.
+/// A value that only the process that created it may use. In a forked child the value's threads do not exist and its
+/// locks may never be released, so the child neither uses nor drops it.
 struct Unforked<T> {
     value: Option<T>,
     pid: u32,
@@ -138,7 +143,7 @@ impl<T> Drop for Unforked<T> {
     }
 }
 
-/// Calls the builder's setter of each name whose option is `Some`.
+/// For each `setter = option` pair whose option is `Some`, calls that setter on the builder with the value.
 macro_rules! apply {
     ($builder:ident: $($setter:ident = $option:expr),* $(,)?) => {
         $(if let Some(value) = $option {

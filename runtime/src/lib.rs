@@ -1,8 +1,12 @@
-//! The public types of Paramesh, and all that touches the real world: threads, TCP, storage, etcd, HTTP and the
-//! environment variables of launchers.
+//! The public types of Paramesh, and the code that uses the operating system: threads, TCP, storage, etcd, HTTP and the
+//! environment variables of launchers. It builds on `paramesh-actors` and the crates below that one.
 //!
-//! [`Scheduler`], [`Controller`] and [`Job`] each start the actors of one node on threads of their own, and give them
-//! real sockets and storage.
+//! Start with [`Job`] (a worker), [`Controller`] (a server) or [`Scheduler`]. Each starts the actors of one node on
+//! threads of their own, and gives them real sockets and storage. The `node` module has the code that they share for
+//! that.
+//!
+//! Words in capitals in the comments, such as BOUND and EPOCH, name the guarantees in `docs/reliability.md`. ROOM marks
+//! code that keeps a process working when memory, file descriptors or threads run short.
 //!
 //! This crate is private to Paramesh and changes without notice. Depend on `paramesh`, which exports its public types.
 
@@ -37,7 +41,7 @@ pub use paramesh_protocol::control::OnWorkerLoss;
 pub use scheduler::{Scheduler, SchedulerBuilder};
 pub use transport::security::Security;
 
-/// What the `paramesh` command and the simulator build on. It is no part of the public API.
+/// Items that the `paramesh` command and the simulator need. They are not part of the public API.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::launchers::{Assignment, Environment, LaunchRole, ListenAt, from_spec, join, split};
@@ -46,7 +50,7 @@ pub mod internal {
     pub use crate::transport::{advertised, resolve, resolve_any};
 }
 
-/// The name of a job that was given none.
+/// The default job name.
 const DEFAULT_JOB: &str = "paramesh";
 
 /// Defines builder methods that each set one field.

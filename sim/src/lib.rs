@@ -1,5 +1,9 @@
-//! A simulated Paramesh cluster: the real actors, on a seeded network, storage and clock. One seed gives one run, in
-//! any process, and a simulated minute takes milliseconds.
+//! A deterministic simulator for testing Paramesh. It runs the real actors on a simulated network, storage and clock,
+//! and injects faults. The same seed always gives the same run, and a simulated minute takes milliseconds. It may
+//! import any of the library crates, and none of those depends on it.
+//!
+//! Start with [`Sim`] to script a scenario, as the tests in `sim/tests/it` do. [`run_seed`] instead picks a cluster, a
+//! workload and faults at random. The checks that apply to every simulation are in `oracles.rs`.
 //!
 //! Worker code is given an ordinary `paramesh::Job`. It must `.await` its calls, and never block on them.
 //!
@@ -35,7 +39,7 @@ pub use random::run_seed;
 pub use simulation::{Report, Sim, SimBuilder};
 pub use storage::StorageFault;
 
-/// Every rare branch that a [`Report`] can count.
+/// The names of the rarely taken code paths whose executions a [`Report`] counts.
 pub fn branches() -> impl Iterator<Item = String> {
     use paramesh_protocol::probe::Branch;
     Branch::ALL.iter().filter(|&&branch| branch != Branch::Panicked).map(|branch| format!("{branch:?}"))

@@ -19,18 +19,20 @@ use crate::{Call, Checkpoint, Error, Result, Security, Stacks, Status};
 #[derive(Clone)]
 pub struct Admin {
     control: ControlHandle,
-    /// Starts at random, so that no two handles use the same.
+    /// The id of the next save or restore request. It starts at a random number, so that two handles do not use the
+    /// same ids.
     next_ticket: Arc<AtomicU64>,
     _threads: Option<Arc<Threads>>,
 }
 
 impl Admin {
-    /// Starts dialing. A call fails once the scheduler has said nothing for `patience`.
+    /// Starts connecting to the scheduler in the background. A later call fails once the scheduler has been silent for
+    /// `patience`.
     pub fn connect(scheduler: &str, patience: Duration) -> Result<Admin> {
         Admin::connect_with(scheduler, patience, &Security::from_env()?)
     }
 
-    /// The same, with a token or certificates other than the environment's.
+    /// Like [`Admin::connect`], but takes the token or certificates from `security` instead of the environment.
     pub fn connect_with(scheduler: &str, patience: Duration, security: &Security) -> Result<Admin> {
         resolve_any(scheduler)?;
         Admin::start(scheduler, patience, Credentials::load(Some(security))?)
@@ -59,7 +61,8 @@ impl Admin {
         Call::new(self.control.status(None))
     }
 
-    /// What the actors and threads of a node, or of `scheduler`, are doing. A node answers even if a shard of it is stuck.
+    /// Reports what the actors and threads of a node are doing. `node_id` may also be `scheduler`. A server answers
+    /// even if one of its shards is stuck.
     pub fn stacks<'a>(&'a self, node_id: &'a str) -> Call<'a, Stacks> {
         Call::new(async move {
             match self.control.ask(Ask::Stacks(node_id.into())).await? {
@@ -69,8 +72,8 @@ impl Admin {
         })
     }
 
-    /// Waits until the cluster is ready, nothing is moving and every partition has all its copies. `progress` sees
-    /// each status on the way.
+    /// Waits until the cluster is ready, no partition is moving and every partition has all its copies. `progress` is
+    /// called with each status that is polled meanwhile.
     pub fn settled<'a>(&'a self, timeout: Duration, mut progress: impl FnMut(&Status) + Send + 'a) -> Call<'a, Status> {
         Call::new(async move {
             let start = Instant::now();
@@ -94,13 +97,13 @@ impl Admin {
         })
     }
 
-    /// Announces that the cluster will have `to` servers. If they have not all come by the formation timeout, those that
-    /// did are sent away again. Returns at once.
+    /// Announces that the cluster will have `to` servers, and returns at once. If the new servers have not all joined
+    /// within the formation timeout, the scale-out is rolled back and those that did join are removed.
     pub fn scale_out(&self, to: u32) -> Call<'_, ()> {
         Call::new(self.control.tell(Ask::ScaleOut { to }))
     }
 
-    /// Calls off the scale-out that is in progress.
+    /// Rolls back the scale-out that is in progress.
     pub fn roll_back_scale_out(&self) -> Call<'_, ()> {
         Call::new(self.control.tell(Ask::RollBack))
     }
@@ -110,7 +113,8 @@ impl Admin {
         Call::new(self.control.tell(Ask::ScaleIn(node_ids.into_iter().map(Into::into).collect())))
     }
 
-    /// Treats a server or a worker as lost, for good. A server with a partition's only working copy is refused.
+    /// Permanently treats a server or a worker as lost. It fails for a server that has the only working copy of a
+    /// partition.
     pub fn evict(&self, node_id: &str) -> Call<'_, ()> {
         Call::new(self.control.tell(Ask::Evict(node_id.into())))
     }

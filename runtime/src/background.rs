@@ -1,6 +1,8 @@
-//! The runtime that the whole process shares for storage, name lookups and timers, off every actor's thread.
+//! A tokio runtime that the whole process shares for storage I/O, DNS lookups and timers, which keeps that work off the
+//! actors' threads.
 //!
-//! A node starts it when the node starts, with the threads that it needs. Later it takes more only if it can (ROOM).
+//! It is started together with the first node, and creates its minimum number of threads then. So it keeps working if
+//! the process later cannot create any more threads (ROOM).
 
 use std::sync::{Arc, Barrier, Mutex, PoisonError};
 use std::time::Duration;
@@ -10,7 +12,7 @@ use tokio::runtime::{Builder, Runtime};
 use crate::{Error, Result};
 
 const WORKER_THREADS: usize = 2;
-/// The threads for blocking work that it always has, and the most that it takes. Further work waits for one of them.
+/// The minimum and maximum number of threads for blocking work. At the maximum, further work waits for a free thread.
 const BLOCKING_THREADS: (usize, usize) = (2, 512);
 
 /// Starts `future` at once, and returns its result when that is awaited.
@@ -21,13 +23,13 @@ pub fn spawn_background<T: Send + 'static, F: Future<Output = Result<T>> + Send 
     async { task?.await.map_err(|error| Error::Failed(format!("a background task failed: {error}")))? }
 }
 
-/// The same, for work that blocks.
+/// Runs blocking `work` on one of the background runtime's threads, and returns its result.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let task = runtime()?.spawn_blocking(work);
     task.await.map_err(|error| Error::Failed(format!("a background task failed: {error}")))?
 }
 
-/// Waits for `duration`, whatever runtime the caller has.
+/// Sleeps for `duration`. The caller does not need to be in a tokio runtime.
 pub async fn sleep(duration: Duration) -> Result<()> {
     spawn_background(async move {
         tokio::time::sleep(duration).await;
@@ -36,11 +38,11 @@ pub async fn sleep(duration: Duration) -> Result<()> {
     .await
 }
 
-/// Starts the runtime, unless this process has it.
+/// Returns this process's background runtime, starting it on first use.
 pub fn runtime() -> Result<&'static Runtime> {
     static RUNTIME: Mutex<Option<(u32, &'static Runtime)>> = Mutex::new(None);
     let mut slot = RUNTIME.lock().unwrap_or_else(PoisonError::into_inner);
-    // A forked child needs one of its own.
+    // A forked child does not inherit the runtime's threads, so it needs a new runtime.
     if let Some((_, runtime)) = slot.filter(|(pid, _)| *pid == std::process::id()) {
         return Ok(runtime);
     }
@@ -49,7 +51,7 @@ pub fn runtime() -> Result<&'static Runtime> {
 }
 
 fn build() -> std::io::Result<Runtime> {
-    // tokio does not return an error for a thread that it cannot start, so that many are tried first.
+    // tokio does not return an error when it cannot start a thread, so first check that this many can be started.
     std::thread::scope(|scope| {
         let (held, gates): (Vec<_>, Vec<_>) =
             (0..WORKER_THREADS + BLOCKING_THREADS.0).map(|_| std::sync::mpsc::channel::<()>()).unzip();
@@ -65,7 +67,8 @@ fn build() -> std::io::Result<Runtime> {
         .max_blocking_threads(BLOCKING_THREADS.1)
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()));
     let runtime = builder.thread_name("paramesh-io").enable_all().build()?;
-    // Tasks that wait for each other each get a thread, which then stays.
+    // Force the minimum number of blocking threads to start: tasks that wait for each other each need their own thread.
+    // The long keep-alive above then keeps those threads running.
     let all_started = Arc::new(Barrier::new(BLOCKING_THREADS.0));
     for all_started in vec![all_started; BLOCKING_THREADS.0] {
         runtime.spawn_blocking(move || all_started.wait());

@@ -10,7 +10,7 @@ use crate::Result;
 
 /// A call that runs when it is awaited, or when [`Call::wait`] blocks on it.
 ///
-/// Dropping a write's call before it ends leaves its outcome unknown, and the job usable.
+/// If the call of a write is dropped before it ends, the write may or may not be applied. The job remains usable.
 #[must_use = "a call does nothing until it is awaited, or `.wait()` is called"]
 pub struct Call<'a, T>(BoxFuture<'a, Result<T>>);
 
@@ -25,7 +25,8 @@ impl<'a, T> Call<'a, T> {
     }
 }
 
-/// Inside a tokio task, its cooperative budget would otherwise run out and never be refilled.
+/// Blocks this thread on `future`. It turns off tokio's cooperative scheduling, because a caller that blocks inside a
+/// tokio task never yields, so the task's budget would run out and never be refilled.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     pollster::block_on(tokio::task::unconstrained(future))
 }

@@ -1,4 +1,5 @@
-//! Running a server: a shard for each address and thread, and the agent that speaks for them.
+//! Runs a server: its shards, each with its own thread and port, and the [`NodeAgent`] that talks to the scheduler on
+//! their behalf.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -27,7 +28,7 @@ pub struct ServerConfig {
     threads: u32,
     advertise: Option<String>,
     node_id: Option<String>,
-    /// The one that a launcher has given it.
+    /// The rank that a launcher assigned to this server, if any.
     rank: Option<u32>,
     job: String,
     memory_limit_bytes: Option<u64>,
@@ -36,7 +37,7 @@ pub struct ServerConfig {
     security: Option<Security>,
 }
 
-/// The keys are the flags of `paramesh server`.
+/// A server's TOML configuration file. Its keys are the flags of `paramesh server`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 struct ConfigFile {
@@ -74,7 +75,7 @@ enum Addresses {
 }
 
 impl Default for ServerConfig {
-    /// With no scheduler yet.
+    /// The default settings. The scheduler's address has no default, and must be set before the server starts.
     fn default() -> Self {
         ServerConfig {
             scheduler: None,
@@ -97,7 +98,7 @@ impl ServerConfig {
         ServerConfig::default().scheduler(scheduler)
     }
 
-    /// Sets the rank and the node id that a launcher has given the server, if it has.
+    /// Sets the rank and the node id that a launcher assigned to the server, if any.
     #[doc(hidden)]
     #[must_use]
     pub fn assigned(self, rank: Option<u32>, node_id: Option<String>) -> ServerConfig {
@@ -141,23 +142,24 @@ impl ServerConfig {
     }
 
     setters! {
-        /// The scheduler's address, or those of several with commas between.
+        /// The scheduler's address, or a comma-separated list of the addresses of several schedulers.
         scheduler(impl Into<String>) => scheduler = Some(scheduler.into());
         /// The addresses to listen on. Shard `i` of each takes its port plus `i`, or any free port if that is 0.
         /// Default `127.0.0.1:0`.
         listen(impl IntoIterator<Item = impl Into<String>>) => listen = listen.into_iter().map(Into::into).collect();
         /// The token or certificates that every connection needs. Default: the environment's.
         security(Security) => security = Some(security);
-        /// The shards for each address. Each has a thread of its own. Default 1.
+        /// The number of shards for each listen address. Each shard has its own thread. Default 1.
         threads(u32) => threads = threads;
         /// The host by which other nodes reach this one, if that is not the one that it listens on.
         advertise(impl Into<String>) => advertise = Some(advertise.into());
-        /// A server that restarts under its old id gets its rank back. Default: a random one.
+        /// The server's id. A server that restarts under its old id gets its rank back. Default: a random id.
         node_id(impl Into<String>) => node_id = Some(node_id.into());
         /// The job's name, which must be the scheduler's. Default `paramesh`.
         job_name(impl Into<String>) => job = job_name.into();
-        /// New rows and copies are refused once rows, indexes and held pushes take this many bytes. With or without it,
-        /// they are refused when the machine's or the container's memory is nearly used up.
+        /// The memory limit in bytes. New rows and new copies of partitions are refused once rows, indexes and buffered
+        /// pushes take this much. They are also refused, even with no limit, when the machine's or the container's
+        /// memory is nearly used up.
         memory_limit(u64) => memory_limit_bytes = Some(memory_limit);
         /// How long [`Controller::drain`] may take. Default 2 minutes.
         drain_timeout(Duration) => drain_timeout = drain_timeout;
@@ -166,7 +168,7 @@ impl ServerConfig {
     }
 }
 
-/// A running server. Dropping it is like killing its process; [`Controller::drain`] is the gentle way.
+/// A running server. Dropping it is like killing its process. To shut it down gracefully, use [`Controller::drain`].
 pub struct Controller {
     node_id: String,
     addresses: Vec<SocketAddr>,
@@ -175,7 +177,7 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// Returns once every shard listens. The scheduler need not be up yet.
+    /// Starts a server, and returns once every shard is listening. The scheduler need not be up yet.
     pub fn start(config: ServerConfig) -> Result<Controller> {
         let scheduler = config
             .scheduler
@@ -246,8 +248,8 @@ impl Controller {
         Call::new(async move { exit.wait().await })
     }
 
-    /// Hands its partitions over to the other servers, and then stops. Past the drain timeout it stops anyway, and the
-    /// error says what was left.
+    /// Hands the server's partitions over to the other servers, and then stops it. After the drain timeout it stops
+    /// anyway, with an error that says what was not handed over.
     pub fn drain(&self) -> Call<'_, ()> {
         Call::new(async {
             self.agent.do_send(Envelope(Drain));

@@ -28,7 +28,7 @@ pub struct TaskExecutor {
 }
 
 impl TaskExecutor {
-    /// With room for 10,240 queued tasks, and a submit timeout of 30 seconds.
+    /// Creates an executor with room for 10,240 queued tasks, and a submit timeout of 30 seconds.
     pub fn new(threads: u32) -> TaskExecutor {
         TaskExecutor::with_queue(threads, 10_240, Duration::from_secs(30))
     }
@@ -49,7 +49,7 @@ impl TaskExecutor {
             let place = place.map_err(|_| Error::Refused("the executor has stopped".into()))?;
             let (reply, result) = tokio::sync::oneshot::channel();
             let mut turn = Box::pin(threads.acquire_owned());
-            // The first poll takes its place in the line.
+            // Poll once here to join the semaphore's queue, so that tasks run in the order of submission.
             let thread = futures_util::future::poll_immediate(&mut turn).await;
             tokio::spawn(async move {
                 let _held = (place, if let Some(thread) = thread { thread } else { turn.await });

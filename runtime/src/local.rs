@@ -32,7 +32,7 @@ pub struct LocalClusterBuilder {
 
 struct Servers {
     config: ServerConfig,
-    /// Those that may be running, and how many were ever started.
+    /// The servers that may still be running, and the number of servers ever started.
     started: Mutex<(Vec<Controller>, u32)>,
 }
 
@@ -41,7 +41,8 @@ impl Servers {
         self.started.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Starts servers until `wanted` are staying or on their way, as far as `status` knows.
+    /// Starts servers until there are `wanted`. It counts those that `status` shows as staying in the cluster, and
+    /// those that have been started but have not joined yet.
     fn top_up(&self, wanted: u32, status: &Status) -> Result<()> {
         let (running, count) = &mut *self.lock();
         running.retain(|server| !server.has_exited());
@@ -55,7 +56,7 @@ impl Servers {
     }
 }
 
-/// Starts the servers that a scale-out announces, whoever asked for it.
+/// Polls the cluster's status, and starts the servers that a scale-out needs, whichever client requested it.
 async fn keep(servers: Weak<Servers>, admin: Admin) -> Result<()> {
     loop {
         let status = admin.status().await?;
@@ -120,7 +121,7 @@ impl LocalCluster {
         builder.rank(rank).wait_for_workers(false).connect()
     }
 
-    /// For status, scaling and checkpoints. The servers that a scale-out announces are started for it.
+    /// A handle for status, scaling and checkpoints. After a scale-out, this cluster starts the new servers itself.
     pub fn admin(&self) -> &Admin {
         &self.admin
     }
@@ -135,7 +136,7 @@ impl LocalCluster {
 
 impl Drop for LocalCluster {
     fn drop(&mut self) {
-        // Workers hear that the job has ended, rather than wait for a scheduler that is gone.
+        // Stop the job first, so that workers learn that it has ended instead of waiting for a scheduler that is gone.
         if !self.admin.is_forked() {
             let _ = self.admin.stop().wait();
             self.servers.lock().0.clear();

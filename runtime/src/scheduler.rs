@@ -19,7 +19,7 @@ use crate::{Call, DEFAULT_JOB, Error, OnWorkerLoss, Result, Security, setters};
 
 /// Each actor checks its deadlines every 64 ms, so a shorter timeout would evict healthy nodes.
 const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(250);
-/// Long enough for anything, and short enough to compute with.
+/// Longer timeouts are reduced to this, so that computing a deadline cannot overflow.
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// A running scheduler. Dropping it is like killing its process: nodes go on, and wait for it to come back.
@@ -90,7 +90,8 @@ impl Scheduler {
     }
 }
 
-/// The settings that [`SchedulerBuilder`] and `LocalClusterBuilder` share. `$path` leads to the former.
+/// Defines the setters that [`SchedulerBuilder`] and `LocalClusterBuilder` share. `$path` is the field that holds the
+/// `SchedulerBuilder`, and is omitted in that type itself.
 macro_rules! cluster_setters {
     ($($path:ident)?) => {
         $crate::setters! {
@@ -98,13 +99,13 @@ macro_rules! cluster_setters {
             job_name(impl Into<String>) => $($path.)?options.job = job_name.into();
             /// How many servers the cluster starts with. Default 1.
             servers(u32) => $($path.)?options.servers = servers;
-            /// How many workers it starts with. They have the ranks from 0. Default 1.
+            /// How many workers the cluster starts with. Their ranks count from 0. Default 1.
             workers(u32) => $($path.)?options.workers = workers;
             /// The copies of each partition, the primary included. Default 1.
             replicas(u32) => $($path.)?options.replicas = replicas;
             /// How many partitions the keys are spread over, for the life of the model. Default 256.
             partitions(u32) => $($path.)?options.partitions = partitions;
-            /// A node that is silent for this long is lost. Default 3 seconds.
+            /// A node that sends no heartbeat for this long is considered lost. Default 3 seconds.
             heartbeat_timeout(std::time::Duration) => $($path.)?options.heartbeat_timeout = heartbeat_timeout;
             /// How long to wait for the first nodes, for announced servers, and for a lost worker's replacement.
             /// Default 300 seconds.
@@ -125,7 +126,8 @@ macro_rules! cluster_setters {
             checkpoint(impl Into<String>) => $($path.)?checkpoint = Some(checkpoint.into());
             /// Takes a checkpoint this often, once training has begun.
             checkpoint_every(std::time::Duration) => $($path.)?checkpoint_every = Some(checkpoint_every);
-            /// How many checkpoints to keep at `checkpoint`, besides those that they are deltas on. Default 3.
+            /// How many checkpoints to keep at `checkpoint`. Older ones that a kept delta is based on are kept too.
+            /// Default 3.
             checkpoint_keep(u32) => $($path.)?checkpoint_keep = checkpoint_keep;
         }
     };
@@ -144,8 +146,8 @@ impl SchedulerBuilder {
     setters! {
         /// A directory to keep the cluster's state in. With one, the scheduler can be restarted while training goes on.
         ///
-        /// With the feature `etcd` it can be `etcd://HOST:PORT/PREFIX`. Of the schedulers that share that, one leads, and the
-        /// others stand by.
+        /// With the feature `etcd` it can be `etcd://HOST:PORT/PREFIX`. Schedulers that share that URL elect a leader,
+        /// and the others stand by.
         state(impl Into<PathBuf>) => state = Some(state.into());
         /// Whether the job ends when all workers have finished. Default false.
         exit_when_done(bool) => options.exit_when_done = exit_when_done;
@@ -191,7 +193,7 @@ impl SchedulerBuilder {
         Ok(options)
     }
 
-    /// Returns once it listens.
+    /// Starts the scheduler, and returns once it is listening.
     pub fn start(self) -> Result<Scheduler> {
         let (options, state) = (self.checked_options()?, StatePlace::open(self.state.as_deref())?);
         let options = Options { max_states_bytes: state.max_states_bytes(), ..options };
@@ -232,7 +234,7 @@ impl SchedulerBuilder {
     }
 }
 
-/// Where the state is to be kept.
+/// Where the scheduler keeps its state.
 enum StatePlace {
     Memory,
     Directory(StateDir),
@@ -243,7 +245,8 @@ enum StatePlace {
 impl StatePlace {
     fn max_states_bytes(&self) -> usize {
         match self {
-            // The scheduler's state may hold them three times, and has to fit in one request of 1.5 MiB.
+            // The scheduler's state may hold three copies of the workers' checkpoint states, and must fit in one etcd
+            // request of 1.5 MiB.
             #[cfg(feature = "etcd")]
             StatePlace::Etcd(_) => 256 << 10,
             _ => Options::MAX_STATES_BYTES,
@@ -262,7 +265,8 @@ impl StatePlace {
         }
     }
 
-    /// Waits until this scheduler is the one to use the store. It is `None` if the job has ended meanwhile.
+    /// Returns the state store, after winning the leader election if it is in etcd. Returns `None` if the job ended
+    /// while this scheduler was standing by.
     #[cfg_attr(not(feature = "etcd"), allow(unused_variables))]
     async fn acquire(
         self,
@@ -277,7 +281,7 @@ impl StatePlace {
             StatePlace::Etcd(etcd) => {
                 let listener = listener.try_clone().and_then(tokio::net::TcpListener::from_std);
                 let listener = listener.map_err(|error| Error::Failed(format!("cannot listen: {error}")))?;
-                // Meanwhile it hangs up on nodes, which then try the other schedulers.
+                // While standing by, close every incoming connection, so that nodes try the other schedulers.
                 let hanging_up = actix_rt::spawn(async move { while listener.accept().await.is_ok() {} });
                 let elected = etcd.campaign(patience).await;
                 hanging_up.abort();

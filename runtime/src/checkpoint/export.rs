@@ -1,5 +1,5 @@
-//! Exporting a checkpoint to safetensors. Each group of partitions is sorted in memory and spilled as a run, and the
-//! runs are merged into the output.
+//! Exports a checkpoint to safetensors with an external merge sort. Each group of partitions is sorted in memory and
+//! written to a temporary spill file as a run, and the runs are then merged into the output.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
@@ -18,7 +18,7 @@ use super::Blocks;
 use crate::call::block_on;
 use crate::{Error, Result};
 
-/// Rows in key order, each a key and its weights, somewhere in the spill file.
+/// A sorted run in the spill file: `rows` rows in key order from `offset` on. Each row is a key and then its weights.
 struct Run {
     offset: u64,
     rows: usize,
@@ -37,7 +37,7 @@ impl Spilled<'_> {
 
 pub fn export(reader: &CheckpointReader, path: &Path, mut progress: impl FnMut(f64)) -> Result<()> {
     let failed = |error: io::Error| Error::Failed(format!("cannot write {}: {error}", path.display()));
-    // Beside the output, where there has to be room anyway.
+    // Put the spill file in the output's directory, which must have free space anyway.
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut spill = BufWriter::new(tempfile::tempfile_in(directory).map_err(failed)?);
     let total = 2.0 * reader.row_counts(|_, _| true).values().sum::<usize>().max(1) as f64;
@@ -76,7 +76,8 @@ pub fn export(reader: &CheckpointReader, path: &Path, mut progress: impl FnMut(f
     write().map_err(failed)
 }
 
-/// All key arrays come first, so that each array is aligned for its type.
+/// Builds the safetensors header. The 8-byte key arrays are placed before all the 4-byte value arrays, so that each
+/// array is aligned for its type.
 fn header(tables: &[Spilled<'_>]) -> Result<Vec<u8>> {
     let (mut keys, mut values) = (Vec::new(), Vec::new());
     for spilled in tables {

@@ -1,4 +1,4 @@
-//! Checkpoints as users see them, and reading one with no cluster.
+//! The public checkpoint types, and reading a checkpoint without a cluster.
 
 mod export;
 
@@ -20,15 +20,15 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Checkpoint {
-    /// Of this very checkpoint. It can be given wherever the directory of checkpoints can.
+    /// The URL of this one checkpoint. It is accepted wherever the URL of a directory of checkpoints is.
     pub url: String,
     /// How many steps its synchronous tables had applied.
     pub step: u64,
-    /// The size of its own files, without those that it is a delta on.
+    /// The size of its own files. For a delta, this excludes the checkpoints that it is based on.
     pub bytes: u64,
-    /// After a load, what the worker of this rank gave to `save`, if anything.
+    /// After a load, the state that the worker of this rank passed to `save`, if any.
     pub state: Option<String>,
-    /// After a load, the same for every rank that saved. A timed checkpoint has none.
+    /// After a load, the saved state of every rank. A timed checkpoint has none.
     pub states: BTreeMap<u32, String>,
 }
 
@@ -67,7 +67,7 @@ pub struct StoredCheckpoint {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct StoredValues {
-    /// A table's keys, in order as signed numbers. A tensor has none.
+    /// A table's keys, sorted as signed integers. It is `None` for a tensor.
     pub keys: Option<Vec<u64>>,
     /// `[rows, dim]` for a table.
     pub shape: Vec<usize>,
@@ -75,7 +75,7 @@ pub struct StoredValues {
 }
 
 impl StoredCheckpoint {
-    /// Opens the checkpoint that `url` names or, if it names a directory of them, the newest.
+    /// Opens the checkpoint at `url`. If `url` is a directory of checkpoints, it opens the newest one.
     pub fn open(url: &str) -> Result<StoredCheckpoint> {
         let (reader, info) = block_on(open_reader(open_storage, &absolute_url(url)?, None))?;
         Ok(StoredCheckpoint { reader, info: Checkpoint::new(info, None) })
@@ -111,13 +111,14 @@ impl StoredCheckpoint {
     }
 
     /// Writes the weights as a safetensors file, in bounded memory: `NAME.keys` (I64, sorted) and `NAME.values` for a
-    /// table, and `NAME` for a tensor. `progress` is told the share that is done, from 0 to 1.
+    /// table, and `NAME` for a tensor. `progress` is called with the fraction that is done, from 0 to 1.
     pub fn export(&self, path: impl AsRef<Path>, progress: impl FnMut(f64)) -> Result<()> {
         export::export(&self.reader, path.as_ref(), progress)
     }
 }
 
-/// Turns a tensor's stored blocks, in order, into all its values. A block that was never written has its first values.
+/// Reassembles a tensor's values from its stored blocks, which must arrive in order. A block that was never written is
+/// not stored, so it is filled in with its initial values.
 struct Blocks {
     initializer: Initializer,
     next: u64,

@@ -1,4 +1,5 @@
-//! Keeping strangers, and other sites' pages in an operator's browser, away from the management routes.
+//! Access checks for the management routes. They refuse clients without the token, and cross-site requests that another
+//! site's page makes through an operator's browser.
 
 use hmac_sha256::Hash;
 use hyper::header::{self, HeaderMap};
@@ -19,7 +20,8 @@ fn forbid(reason: &str) -> Result<(), Refusal> {
     Err(Refusal(StatusCode::FORBIDDEN, reason.into()))
 }
 
-/// A request with neither `Origin` nor `Sec-Fetch-Site` passes, so that a plain `curl` works.
+/// Refuses cross-origin browser requests. A request with neither `Origin` nor `Sec-Fetch-Site` passes, so that a plain
+/// `curl` works.
 pub fn check_origin(headers: &HeaderMap, on_loopback: bool) -> Result<(), Refusal> {
     let (site, origin) = (text(headers, FETCH_SITE), text(headers, header::ORIGIN));
     let host = text(headers, header::HOST).unwrap_or_default();
@@ -27,7 +29,7 @@ pub fn check_origin(headers: &HeaderMap, on_loopback: bool) -> Result<(), Refusa
     if foreign_site || origin.is_some_and(|origin| origin.split_once("://").is_none_or(|(_, from)| from != host)) {
         return forbid("a page of another origin cannot use this route");
     }
-    // Any site can point its own name at loopback, and so seem to be of the same origin.
+    // Guard against DNS rebinding: any site can point its own name at loopback, and so appear to be same-origin.
     let is_local = Url::parse(&format!("http://{host}"))
         .is_ok_and(|url| matches!(url.host(), Some(Host::Ipv4(_) | Host::Ipv6(_) | Host::Domain("localhost"))));
     if on_loopback && site.or(origin).is_some() && !is_local {
@@ -36,7 +38,8 @@ pub fn check_origin(headers: &HeaderMap, on_loopback: bool) -> Result<(), Refusa
     Ok(())
 }
 
-/// Over plain HTTP beyond loopback, a browser sends neither header when it fetches a page's image.
+/// Refuses a browser's GET that has no `Sec-Fetch-Site`. Over plain HTTP to a host other than loopback, a browser
+/// fetches an image with neither that header nor `Origin`, so another site's `<img>` would pass [`check_origin`].
 pub fn check_deliberate(head: &Parts) -> Result<(), Refusal> {
     let is_browser = text(&head.headers, header::USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/"));
     if head.method == Method::GET && is_browser && !head.headers.contains_key(FETCH_SITE) {
@@ -50,7 +53,7 @@ pub fn check_token(headers: &HeaderMap, token: Option<&str>) -> Result<(), Refus
     let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("Bearer ".len()));
     let given =
         given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map(|(_, given)| given.trim_ascii());
-    // As hashes, so that the time taken tells nothing of its length either.
+    // Compare hashes in constant time, so that the timing reveals neither the token nor its length.
     if given.is_some_and(|given| Hash::hash(given).ct_eq(&Hash::hash(token.as_bytes())).into()) {
         return Ok(());
     }

@@ -1,4 +1,4 @@
-//! What the dashboard shows of the past: rates, and events, both from the differences between statuses.
+//! The dashboard's recent history: request rates and events, both computed by comparing successive statuses.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, SystemTime};
@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::{Status, Traffic};
 
 pub const PERIOD: Duration = Duration::from_secs(1);
-/// At either bound, the oldest is dropped.
+/// How many samples and events are kept. At either limit, the oldest is dropped.
 const MAX_SAMPLES: usize = 300;
 const MAX_EVENTS: usize = 200;
 
@@ -19,7 +19,7 @@ pub struct History {
     pub events: VecDeque<Event>,
 }
 
-/// Times are seconds since 1970.
+/// The pull and push rates over one period. `at` is the end of the period, in seconds since the Unix epoch.
 #[derive(Serialize)]
 pub struct Sample {
     at: f64,
@@ -30,7 +30,7 @@ pub struct Sample {
 #[derive(Serialize)]
 struct Rate {
     rows_per_second: f64,
-    /// `None` if nothing was answered.
+    /// The mean latency, or `None` if no request was answered in the period.
     mean_seconds: Option<f64>,
 }
 

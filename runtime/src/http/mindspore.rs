@@ -1,4 +1,4 @@
-//! The management routes of MindSpore's scheduler, in its words.
+//! Management routes that are compatible with MindSpore's scheduler, and use its field and state names.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -33,7 +33,7 @@ pub fn state(status: &Status) -> Value {
     json!({ "code": "0", "message": "this is the cluster's state", "cluster_state": state_name(status.state) })
 }
 
-/// Both lists: that of MindSpore 1.6, which has the scheduler in it, and that of 1.5.
+/// Lists the nodes in two formats: `nodeIds` for MindSpore 1.6, which includes the scheduler, and `node_ids` for 1.5.
 pub fn nodes(status: &Status) -> Value {
     let (mut new, mut old) = (Vec::new(), Vec::new());
     for node in status.nodes.iter().filter(|node| node.standing != "finished") {
@@ -49,7 +49,7 @@ fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T> {
     serde_json::from_slice(body).map_err(|error| Error::Invalid(format!("the body is wrong: {error}")))
 }
 
-/// Carries out one of the three routes that change the cluster, and says what has begun.
+/// Handles `/scaleout`, `/scalein` or `/scaleoutRollback`, and returns a message that says what was started.
 pub async fn manage(admin: &Admin, status: &Status, path: &str, body: &[u8]) -> Result<String> {
     let refuse = |reason: String| Err(Error::Refused(reason));
     let needed = if path == "/scaleoutRollback" { ClusterState::ScaleOut } else { ClusterState::Ready };

@@ -33,16 +33,17 @@ use crate::resources::{Supply, note_refusal};
 use crate::transport::{Credentials, bind, resolve};
 use crate::{Admin, Error, Result, Status};
 
-/// At the bound, further connections wait to be accepted.
+/// The most connections that are served at once. Further ones wait to be accepted.
 const MAX_CONNECTIONS: usize = 256;
 
-/// How long a client may take over a request's head, and again over its body.
+/// How long a client may take to send a request's headers. It gets the same time again for the body.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// A connection is closed after this long, so that clients that never read cannot keep all of them.
+/// A connection is closed after this long, so that clients that never read cannot occupy every connection slot.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long the scheduler may take over a status.
+/// How long to wait for the scheduler to answer a status request.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
-/// The page can load nothing and be framed by nothing, and talks only to where it came from.
+/// The Content Security Policy. The dashboard may load no external resources, may not be framed, and may connect only
+/// to its own origin.
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
     connect-src 'self'; form-action 'none'; frame-ancestors 'none'";
 
@@ -53,7 +54,7 @@ struct Site {
     history: Mutex<History>,
     on_loopback: bool,
     credentials: Arc<Credentials>,
-    /// Held from a management route's look at the state until it has acted on that.
+    /// Held while a management route checks the cluster's state and acts on it, so that two requests cannot interleave.
     managing: tokio::sync::Mutex<()>,
 }
 
@@ -67,7 +68,7 @@ impl From<Error> for Refusal {
     }
 }
 
-/// Serves the routes of the scheduler at `scheduler` on one more of its `threads`. Returns the address that it got.
+/// Starts the HTTP server for the scheduler at `scheduler`, on a new thread in `threads`. Returns the bound address.
 pub fn start(
     address: &str,
     scheduler: SocketAddr,
@@ -75,7 +76,7 @@ pub fn start(
     threads: &mut Threads,
 ) -> Result<SocketAddr> {
     let (listener, bound) = bind(credentials.may_listen(resolve(address)?[0])?)?;
-    // Each request has a deadline of its own.
+    // The admin handle's timeout is effectively infinite, because each request has its own deadline.
     let admin = Admin::start(&scheduler.to_string(), Duration::from_secs(u32::MAX.into()), credentials.clone())?;
     let on_loopback = bound.ip().is_loopback();
     let site = Arc::new(Site { admin, history: Mutex::default(), on_loopback, credentials, managing: ().into() });
@@ -131,14 +132,14 @@ impl Site {
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(permit) = room.clone().acquire_owned().await {
             match listener.accept().await {
-                // The last descriptors are for the scheduler's state and its nodes.
+                // Keep the last file descriptors for the scheduler's state files and its connections to nodes.
                 Ok((stream, _)) if Supply::after(stream.as_raw_fd()) == Supply::FilesOnly => note_refusal(),
                 Ok((stream, _)) => {
                     let is_short = Supply::after(stream.as_raw_fd()) != Supply::Plenty;
                     let serving = timeout(CONNECTION_TIMEOUT, self.clone().open(stream));
                     let task = tokio::spawn(async { drop((serving.await, permit)) });
                     if is_short {
-                        // One at a time, and not for long.
+                        // While file descriptors are scarce, serve one connection at a time, with a short timeout.
                         let abort = task.abort_handle();
                         let _ = timeout(STATUS_TIMEOUT, task).await;
                         abort.abort();
@@ -159,7 +160,7 @@ impl Site {
         }
     }
 
-    /// `is_certified` is false for a client that has shown no certificate, where there is TLS.
+    /// Serves one connection. `is_certified` is false only if TLS is on and the client presented no certificate.
     async fn serve(&self, stream: impl AsyncRead + AsyncWrite + Unpin, is_certified: bool) {
         let service = service_fn(|request| async {
             Ok::<_, Infallible>(

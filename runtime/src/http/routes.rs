@@ -51,7 +51,7 @@ impl Route {
     }
 }
 
-/// Makes a [`Handler`] of an expression that may await.
+/// Turns an expression, which may use `.await`, into a [`Handler`].
 macro_rules! handler {
     (|$site:pat_param| $response:expr) => {
         |$site, _, _| async move { Ok($response) }.boxed()
@@ -91,7 +91,7 @@ pub async fn answer(site: &Site, request: Request<Incoming>, is_certified: bool)
     }
     if route.access == Access::Token {
         guard::check_origin(&head.headers, site.on_loopback)?;
-        // A route that takes POST changes something.
+        // The routes that accept POST are the ones that change the cluster.
         if route.methods.contains(&"POST") {
             guard::check_deliberate(&head)?;
         }

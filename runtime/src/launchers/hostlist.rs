@@ -1,6 +1,7 @@
 //! Slurm's lists of hosts, such as `n[009-011,7],m5`.
 
-/// `None` if the first entry is malformed. A range starts with its low end as that is written, padding included.
+/// Returns the first host of the list, or `None` if the first entry is malformed. The start of a range keeps its zero
+/// padding, so `n[009-011]` gives `n009`.
 pub fn first(list: &str) -> Option<String> {
     let (mut host, mut rest) = (String::new(), list.trim());
     loop {

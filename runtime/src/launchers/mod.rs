@@ -1,4 +1,5 @@
-//! Other launchers' conventions: what the variables that they set make of this process.
+//! Works out this process's role from the environment variables that a launcher has set. It supports TensorFlow,
+//! MindSpore, Paddle, DMLC, torchrun and Slurm.
 
 mod hostlist;
 mod tensorflow;
@@ -7,10 +8,11 @@ pub use tensorflow::from_spec;
 
 use crate::{Error, Result};
 
-/// The scheduler's port where a convention gives only its host.
+/// The scheduler's port when a launcher gives only its host.
 const SCHEDULER_PORT: u16 = 7400;
 
-/// What one process is to run. A setting that is missing is an error only for whoever needs it, since a flag may stand in.
+/// The role and settings that a launcher assigns to one process. A missing setting is kept as an `Err` and reported
+/// only when it is needed, because a command-line flag may supply it instead.
 #[derive(Debug, PartialEq)]
 pub struct Assignment {
     pub scheduler: Result<String>,
@@ -19,19 +21,19 @@ pub struct Assignment {
     pub role: LaunchRole,
     pub rank: Option<u32>,
     pub node_id: Option<String>,
-    /// How often the launcher has started this worker before.
+    /// How many times the launcher has restarted this worker.
     pub attempt: Option<u32>,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum LaunchRole {
     Scheduler {
-        /// `Some(0)` is for no HTTP, and `None` for the default.
+        /// `Some(0)` turns HTTP off, and `None` selects the default port.
         http_port: Option<u16>,
     },
     Server(ListenAt),
     Worker,
-    /// A worker beside which a server may run, and beside that the scheduler.
+    /// A worker whose process may also host a server and the scheduler, as under torchrun and Slurm.
     Colocated {
         has_server: Result<bool>,
         has_scheduler: Result<bool>,
@@ -42,15 +44,16 @@ pub enum LaunchRole {
 /// Where a server listens.
 #[derive(Debug, PartialEq)]
 pub enum ListenAt {
-    /// The launcher's list gives it a host and a port. The first on the list hosts the scheduler there.
+    /// At its `host:port` in the launcher's list of servers. The first server on the list also hosts the scheduler,
+    /// which then takes that port.
     Listed(String),
     Host(String),
     Interface(String),
-    /// Wherever it reaches the scheduler from.
+    /// On the local address that routes to the scheduler.
     Route,
 }
 
-/// Looks up a variable.
+/// A function that looks up environment variables. [`Environment::REAL`] reads those of this process.
 #[derive(Clone, Copy)]
 pub struct Environment<'a>(pub &'a dyn Fn(&str) -> Option<String>);
 
@@ -69,7 +72,7 @@ pub fn join(host: &str, port: u16) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
-/// An entry of a launcher's list of servers.
+/// Validates and normalizes one `host:port` entry of the list of servers that errors call `name`.
 fn listed(name: &str, address: &str) -> Result<String> {
     match split(address) {
         Some((host, port @ 1..)) => Ok(join(host, port)),
@@ -87,7 +90,7 @@ impl Environment<'_> {
     pub const REAL: Environment<'static> =
         Environment(&|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()));
 
-    /// An empty variable is unset.
+    /// Returns a variable's value. An empty variable counts as unset.
     pub fn get(self, name: &str) -> Option<String> {
         (self.0)(name).filter(|value| !value.is_empty())
     }
@@ -109,7 +112,7 @@ impl Environment<'_> {
         self.need_number(name).and_then(|count| if count > 0 { Ok(count) } else { invalid(format!("{name} is 0")) })
     }
 
-    /// A number that must be below the variable `count`, if that is set.
+    /// Reads the variable `name` as a number, which must be less than the variable `count` if that is set.
     fn index(self, name: &str, count: &str) -> Result<u32> {
         match (self.need_number(name)?, self.number(count)?) {
             (index, Some(limit)) if index >= limit => invalid(format!("{name} is {index}, but {count} is {limit}")),
@@ -126,7 +129,8 @@ impl Environment<'_> {
         Ok(join(&self.need(host)?, self.port(port)?))
     }
 
-    /// Follows the first convention that is present. `has_scheduler` is whether an address for that was given.
+    /// Returns the assignment from the first launcher whose variables are set, if any. `has_scheduler` says whether the
+    /// user gave the scheduler's address explicitly.
     pub fn assignment(self, has_scheduler: bool) -> Result<Option<Assignment>> {
         let assignment = if let Some(config) = self.get("TF_CONFIG") {
             tensorflow::from_config(&config, has_scheduler)

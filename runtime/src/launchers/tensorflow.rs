@@ -18,7 +18,7 @@ pub fn from_config(config: &str, has_scheduler: bool) -> Result<Assignment> {
     }
 }
 
-/// The addresses of a job, by index. It is a list, or a sparse map.
+/// Returns the addresses of a job's tasks, by index. The spec may give them as a list or as a sparse map.
 fn tasks(source: &str, spec: &Value, job: &str) -> Result<BTreeMap<u32, String>> {
     let task = |index: Option<u32>, address: &Value| Some((index?, address.as_str()?.to_owned()));
     let tasks = match &spec[job] {
@@ -31,7 +31,7 @@ fn tasks(source: &str, spec: &Value, job: &str) -> Result<BTreeMap<u32, String>>
         .ok_or_else(|| Error::Invalid(format!("in {source}, {job} must be a list of addresses, or a map from indexes")))
 }
 
-/// `source` is what errors call the spec.
+/// Returns the assignment of task `index` of `job` in a cluster spec. `source` names the spec in error messages.
 pub fn from_spec(source: &str, spec: &Value, job: &str, index: u32, has_scheduler: bool) -> Result<Assignment> {
     let (servers, workers) = (tasks(source, spec, "ps")?, tasks(source, spec, "worker")?);
     let chiefs = (tasks(source, spec, "chief")?.len() + tasks(source, spec, "master")?.len()) as u32;

@@ -18,7 +18,7 @@ pub use threads::Threads;
 
 use crate::Result;
 
-/// How long a node waits for a scheduler that does not answer: at its start, and later for any one question.
+/// How long a node waits by default for a scheduler that does not answer, both at startup and for each later request.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// What one thread of a node does.
@@ -27,7 +27,7 @@ pub type Task = Box<dyn FnOnce(Rc<dyn World>) -> LocalBoxFuture<'static, ()> + S
 /// Where a node's actors run: on real threads, or in the simulator.
 pub trait Host {
     fn limits(&self) -> Limits;
-    /// With an id made up for it.
+    /// Creates the identity of a new node, with a generated id.
     fn identity(&mut self, role: Role) -> Identity;
     fn exit(&self) -> Exit;
     /// Runs `task` on a thread of its own, until the node exits.
@@ -45,7 +45,7 @@ pub fn spawn_actor<A: SupervisedActor<Setup: Send>>(
     host.spawn(name, Box::new(move |world| Box::pin(supervise(mailbox, setup, world, exit))))
 }
 
-/// The setup of an agent that has neither shards nor a client.
+/// Returns default settings for a [`NodeAgent`](paramesh_actors::NodeAgent), with no shards and no worker client.
 pub fn agent_setup(scheduler: &str, identity: Identity) -> AgentSetup {
     AgentSetup {
         scheduler: scheduler.into(),

@@ -1,4 +1,4 @@
-//! A thread beside an actor's, for jobs that only save time later.
+//! A helper thread for an actor. It runs optional jobs that only speed up later work, such as preparing memory pages.
 
 use std::cell::RefCell;
 use std::sync::mpsc::{SyncSender, TrySendError, sync_channel};
@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use paramesh_actors::{Priority, SpareJob};
 
-/// Past this many waiting jobs, another is dropped (BOUND).
+/// The most jobs that may be queued. Further ones are dropped (BOUND).
 const QUEUED_JOBS: usize = 64;
-/// The thread ends when it has had no job for this long. A process that is killed keeps its sockets until its last thread
-/// has freed its memory, which one of idle priority would do very slowly on a busy machine.
+/// The thread exits after being idle for this long. A killed process keeps its sockets open until its last thread has
+/// freed its memory, and an idle-priority thread would do that very slowly on a busy machine.
 const LINGER: Duration = Duration::from_millis(200);
 
-/// It runs one job at a time, since jobs that overlapped could take every core from the actors.
+/// A helper thread that is started on demand. It runs one job at a time, because parallel jobs could take every core
+/// from the actors.
 pub struct Spare {
     priority: Priority,
     queue: RefCell<SyncSender<SpareJob>>,

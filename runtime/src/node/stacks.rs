@@ -1,5 +1,5 @@
-//! What a node's actors and threads are doing. elfutils' `eu-stack` reads the threads from outside the process, so that
-//! needs neither a signal handler nor any help from a thread that is stuck.
+//! Reports what a node's actors and threads are doing, for `paramesh stacks`. Native stacks come from running elfutils'
+//! `eu-stack` on this process, which needs neither a signal handler nor any help from a stuck thread.
 
 use std::io::{self, Read, Seek};
 use std::process::{Command, Stdio};
@@ -12,18 +12,18 @@ use tokio::sync::oneshot;
 
 /// After this long, `eu-stack` is stopped, and what it has printed is used.
 const TIMEOUT: Duration = Duration::from_secs(8);
-/// More than this of its output is cut off.
+/// The output of `eu-stack` is truncated to this size.
 const MAX_BYTES: u64 = 4 << 20;
 
 /// A node's actors.
 #[derive(Clone, Default)]
 pub struct Actors(Arc<Mutex<Vec<Watched>>>);
 
-/// With the actor's name and its thread's.
+/// An actor's name, its thread's name, and the record of what it is doing.
 type Watched = (&'static str, String, Activity);
 
 impl Actors {
-    /// For an actor that runs on this thread.
+    /// Registers an actor that runs on the current thread, and returns the handle in which it records its activity.
     pub fn add(&self, actor: &'static str) -> Activity {
         let (thread, activity) = (std::thread::current().name().unwrap_or_default().into(), Activity::default());
         self.0.lock().unwrap_or_else(PoisonError::into_inner).push((actor, thread, activity.clone()));
@@ -51,14 +51,14 @@ impl Actors {
 }
 
 fn read_threads() -> io::Result<String> {
-    // A thread can have only one tracer.
+    // A thread can have only one ptrace tracer, so run one `eu-stack` at a time.
     static TRACING: Mutex<()> = Mutex::new(());
     let _alone = TRACING.lock();
     // Under Yama, a process has to allow its children to trace it. Without Yama this fails, and is not needed.
     #[cfg(target_os = "linux")]
     let _ = rustix::process::set_ptracer(rustix::process::PTracer::ProcessID(rustix::process::getpid()));
 
-    // Not a pipe: this thread is stopped too for a moment, and could not empty one.
+    // Collect the output in a file. `eu-stack` briefly stops this thread too, which then could not drain a pipe.
     let (mut output, start) = (tempfile::tempfile()?, Instant::now());
     let mut command = Command::new("eu-stack");
     command.args(["--raw", "-n", "64", "-p", &std::process::id().to_string()]).env_remove("DEBUGINFOD_URLS");

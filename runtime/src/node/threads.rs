@@ -1,4 +1,4 @@
-//! The threads of one real node, and the world that their actors see: TCP, storage and the system's randomness.
+//! The threads of one real node, and the [`World`] that gives their actors TCP, storage and system randomness.
 
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -24,7 +24,7 @@ struct RealWorld {
     credentials: Arc<Credentials>,
     spare: Spare,
     idle_spare: Spare,
-    /// Just before the thread's runtime was made.
+    /// The time just before the thread's tokio runtime was created. Ticks are aligned to it.
     began: Instant,
 }
 
@@ -54,8 +54,9 @@ impl World for RealWorld {
         open_storage(url)
     }
 
-    /// An idle node does little but wake for ticks, so a thread's actors share theirs. They fall where tokio's timer wheel
-    /// turns, every 64 ms from its start: a sleep that crosses such a turn wakes the thread twice.
+    /// Aligns the ticks of all the actors on a thread, so that an idle thread wakes only once for each tick. Ticks fall
+    /// on the boundaries of tokio's timer wheel, every 64 ms from the runtime's start, because a sleep that crosses a
+    /// boundary wakes the thread twice.
     fn until_tick(&self) -> Duration {
         let tick = self.limits().tick;
         tick - Duration::from_nanos_u128(self.began.elapsed().as_nanos() % tick.as_nanos())
@@ -83,19 +84,19 @@ pub struct Threads {
     credentials: Arc<Credentials>,
     exit: Exit,
     handles: Mutex<Vec<JoinHandle<()>>>,
-    /// The process that they run in, unless they are to outlive this.
+    /// The id of the process that the threads run in, or `None` if they are detached and outlive this value.
     owner: Option<u32>,
 }
 
 impl Threads {
-    /// Dropping them ends the node, and waits until its ports are closed.
+    /// Creates a set of threads that stop when it is dropped. The drop waits until the node's ports are closed.
     pub fn owned(credentials: Arc<Credentials>) -> Threads {
         let mut threads = Threads::detached(credentials);
         threads.owner = Some(std::process::id());
         threads
     }
 
-    /// They go on until the node exits.
+    /// Creates a set of threads that run until the node exits, even if this value is dropped.
     pub fn detached(credentials: Arc<Credentials>) -> Threads {
         Threads {
             actors: Default::default(),
@@ -122,7 +123,7 @@ impl Drop for Threads {
     fn drop(&mut self) {
         self.kill();
         if self.owner.is_some_and(|owner| owner != std::process::id()) {
-            // In a forked child they name threads that do not exist.
+            // In a forked child, the handles refer to threads that do not exist.
             std::mem::forget(std::mem::take(&mut self.handles));
         }
     }
@@ -172,7 +173,7 @@ impl Host for Threads {
         );
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             let system = actix_rt::System::with_tokio_rt(|| runtime);
-            // As a task, so that waking it is not mistaken for a reason to poll the sockets.
+            // Spawn it as a task, because waking the future of `block_on` would make tokio poll the sockets each time.
             let _ = system.block_on(async { exit.race(actix_rt::spawn(task(Rc::new(world)))).await });
             exit.finish(Err(Error::Failed("one of this node's threads has died".into())));
         });

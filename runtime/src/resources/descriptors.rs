@@ -1,14 +1,15 @@
 //! Keeps file descriptors free for checkpoints, the scheduler's state and the cluster's own links.
 //!
-//! The system always gives out the lowest free number. So the number of a socket that was just accepted says how many
-//! descriptors are taken, and refusing connections with high numbers keeps those numbers free.
+//! The kernel always allocates the lowest free descriptor. So the descriptor of a newly accepted socket shows how many
+//! are in use, and refusing connections with high descriptors keeps the remaining ones free.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// How many ports this process accepts connections on. Each shard has one, and writes a file of each checkpoint.
+/// How many ports this process listens on. Each shard has one port and writes one file of each checkpoint, so this
+/// count also determines how many descriptors to reserve for files.
 static PORTS: AtomicU64 = AtomicU64::new(0);
 /// Whether a connection has been refused since descriptors were last seen to be plentiful.
 static HAS_REFUSED: AtomicBool = AtomicBool::new(false);
@@ -17,13 +18,13 @@ static HAS_REFUSED: AtomicBool = AtomicBool::new(false);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Supply {
     Plenty,
-    /// The rest are for the cluster's members, and not for a worker that wants to join.
+    /// The remaining descriptors are reserved for the cluster's members. A worker that wants to join is refused.
     MembersOnly,
-    /// The rest are for files.
+    /// The remaining descriptors are reserved for files. Every new connection is refused.
     FilesOnly,
 }
 
-/// Counts a port for as long as it lives.
+/// A guard that counts one listening port in `PORTS` until it is dropped.
 pub struct Listening(());
 
 impl Listening {
@@ -43,19 +44,19 @@ fn limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// Raises the soft limit to the hard one. Where the system refuses, the soft limit has to do.
+/// Raises the soft limit on open files to the hard limit. If the system refuses, the soft limit stays as it is.
 pub fn raise_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
-/// Goes on from "has" to make a sentence.
+/// Describes the shortage, in words that complete a sentence such as "this process has ...".
 pub fn describe_limit() -> String {
     format!("run out of file descriptors (its limit of open files, ulimit -n, is {})", limit())
 }
 
 impl Supply {
-    /// What is left when `descriptor` has just been given out.
+    /// Estimates the remaining supply, given that the kernel has just allocated `descriptor`.
     pub fn after(descriptor: RawFd) -> Supply {
         let (limit, for_files) = (limit(), 8 + 3 * PORTS.load(Relaxed));
         match limit.saturating_sub(descriptor as u64) {
@@ -66,19 +67,20 @@ impl Supply {
     }
 }
 
-/// Logs the first of a run of refused connections.
+/// Records that a connection was refused. Only the first refusal of each shortage is logged.
 pub fn note_refusal() {
     if !HAS_REFUSED.swap(true, Relaxed) {
         tracing::warn!("refusing connections, because this process has {}", describe_limit());
     }
 }
 
-/// What `status` says while this process would refuse a new worker.
+/// Returns the warning that `status` shows while this process has too few descriptors to accept a new worker.
 pub fn shortage() -> Option<String> {
     if !HAS_REFUSED.load(Relaxed) {
         return None;
     }
-    // A worker needs a descriptor for each port, and one that was refused has given back those that it got.
+    // A worker needs one descriptor for each port. A refused worker has closed its connections, so check that there is
+    // room for all of them.
     let needed = PORTS.load(Relaxed) as RawFd;
     let is_short =
         std::fs::File::open("/").map_or(true, |next| Supply::after(next.as_raw_fd() + needed) != Supply::Plenty);

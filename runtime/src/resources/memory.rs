@@ -1,7 +1,8 @@
-//! How much memory this process may still take, by each of the system's limits. Only Linux tells.
+//! Measures how much more memory this process may use under each of the system's limits. Only Linux reports this.
 //!
-//! These are measured rather than worked out from a server's rows, so they also count its buffers, other servers in the
-//! same container, and anything else on the machine. The files are opened once, so measuring needs no descriptor.
+//! Usage is measured instead of being computed from a server's rows, so it includes the server's buffers, other servers
+//! in the same container, and anything else on the machine. The files are opened once, so a measurement needs no new
+//! file descriptor.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -13,10 +14,11 @@ use paramesh_protocol::shard::Headroom;
 use paramesh_tables::Arena;
 use rustix::process::{Resource, getrlimit};
 
-/// A sixth of each limit is kept from new rows, but no less and no more than these, and never over half.
+/// The minimum and maximum safety margin, which new rows may not use. The margin is a sixth of each limit, clamped to
+/// this range, and never more than half of the limit.
 const MARGIN_BYTES: (usize, usize) = (96 << 20, 1 << 30);
 
-/// With the id of the process that opened them, since a forked child has files of its own.
+/// The open files to measure with, and the id of the process that opened them. A forked child must open its own.
 static GAUGES: Mutex<Option<(u32, Arc<Gauges>)>> = Mutex::new(None);
 
 struct Gauges {
@@ -25,7 +27,7 @@ struct Gauges {
     /// The address space that `vm.max_map_count` allows for rows. Each region of an arena takes up to three mappings.
     mappable_bytes: Option<usize>,
     is_overcommit_off: bool,
-    /// The process's own cgroup and those above it, as far as they limit its memory.
+    /// The process's cgroup and its ancestors, but only those that limit memory.
     cgroups: Vec<Cgroup>,
 }
 
@@ -56,8 +58,9 @@ fn headroom(bound: MemoryBound, limit: usize, used: usize) -> Headroom {
 }
 
 impl Cgroup {
-    /// `membership` is the text of `/proc/self/cgroup`, and `root` is where cgroups are mounted. In a container the mount
-    /// may show only the end of the path, or none of it, so the directories that do not exist are passed over.
+    /// Finds the cgroups that limit this process to less than `machine_bytes`. `membership` is the text of
+    /// `/proc/self/cgroup`, and `root` is where cgroups are mounted. In a container the mount may show only the end of
+    /// the path, or none of it, so directories that do not exist are skipped.
     fn find(membership: &str, root: &Path, machine_bytes: usize) -> Vec<Cgroup> {
         let mut found = Vec::new();
         for line in membership.lines() {
@@ -124,7 +127,8 @@ impl Gauges {
     }
 }
 
-/// Prepares the process to hold rows. A server calls it before it starts any thread.
+/// Opens the files that measure memory, and adapts the allocator to any limit on address space. A server calls it
+/// before it starts any thread.
 pub fn watch_memory() {
     if getrlimit(Resource::As).current.is_some() {
         paramesh_tables::share_one_heap();
@@ -134,13 +138,13 @@ pub fn watch_memory() {
     gauges.get_or_insert_with(|| (std::process::id(), Arc::new(Gauges::open())));
 }
 
-/// There are none in a process that runs no server.
+/// Returns the memory that is left under each limit. The list is empty unless [`watch_memory`] has been called.
 pub fn headrooms() -> Vec<Headroom> {
     let gauges = GAUGES.lock().unwrap_or_else(PoisonError::into_inner).clone();
     gauges.map_or_else(Vec::new, |(_, gauges)| gauges.read())
 }
 
-/// Fails with the limit that a buffer of `bytes` would come too close to.
+/// Checks that a buffer of `bytes` would leave half of every safety margin free. The error is the limit that fails.
 pub fn can_spare(bytes: usize) -> Result<(), MemoryBound> {
     let tight = headrooms().into_iter().find(|headroom| headroom.left_bytes < bytes + headroom.margin_bytes / 2);
     tight.map_or(Ok(()), |headroom| Err(headroom.bound))
@@ -156,7 +160,7 @@ mod tests {
     fn a_limit_is_found_in_either_version_of_cgroups_and_cached_files_count_as_free() {
         let v1 = ["memory.limit_in_bytes", "memory.usage_in_bytes"];
         let v2 = ["memory.max", "memory.current"];
-        // On a pod's parent; at the top of a container's own mount; and the same in version 1.
+        // The limit is on a pod's parent cgroup, at the root of a container's mount, and at that root in cgroups v1.
         for (membership, directory, [limit, usage]) in
             [("0::/pods/one", "pods", v2), ("0::/", "", v2), ("5:cpu:/x\n4:memory:/docker/abc", "memory", v1)]
         {

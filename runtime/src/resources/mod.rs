@@ -1,4 +1,5 @@
-//! What a process can run out of, and how it keeps enough of each for the work that it cannot refuse (ROOM).
+//! Tracks the resources that a process can run out of, such as memory and file descriptors, and reserves enough of them
+//! for the work that it cannot refuse (ROOM).
 
 mod descriptors;
 mod memory;
@@ -15,7 +16,7 @@ pub fn lacks_descriptors(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }
 
-/// Whether something has run out, which may pass, rather than broken.
+/// Whether the error means that descriptors, disk space or memory ran out, which may be temporary.
 pub fn is_shortage(error: &io::Error) -> bool {
     lacks_descriptors(error)
         || matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::OutOfMemory)

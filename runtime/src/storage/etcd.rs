@@ -1,8 +1,8 @@
 //! The scheduler's state in etcd, and the election of one scheduler to own it, through etcd's JSON gateway.
 //!
-//! `PREFIX/leader` lives as long as the leader's lease. `PREFIX/state` is written only in a transaction that checks that
-//! this key is still the one that the writer created, so a deposed leader can save nothing (EPOCH). The leader key's value
-//! counts the attempts to save, so that one which was given up on cannot land after a later one.
+//! The key `PREFIX/leader` exists for as long as the leader's lease. `PREFIX/state` is written only in a transaction
+//! that checks that the leader key is still the one that the writer created, so a deposed leader cannot save (EPOCH).
+//! The leader key's value counts the attempts to save, so that an attempt that timed out cannot overwrite a later one.
 
 use std::cell::Cell;
 use std::io::{Read, Write};
@@ -26,7 +26,7 @@ use crate::{Error, Result};
 
 /// A leader that has not renewed its lease for this long is deposed.
 const LEASE: Duration = Duration::from_secs(5);
-/// How often the leader renews its lease, and the others look whether it has run out.
+/// How often the leader renews its lease, and how often the standbys check whether it has expired.
 const PERIOD: Duration = Duration::from_millis(250);
 /// After this long, the next endpoint is tried.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -34,27 +34,27 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Etcd {
     client: reqwest::Client,
     endpoints: Vec<String>,
-    /// The endpoint in use.
+    /// The index in `endpoints` of the one in use.
     at: Cell<usize>,
     prefix: String,
 }
 
-/// The right to save.
+/// Held by the scheduler that won the election. Only it may save the state.
 pub struct Leadership {
     etcd: Rc<Etcd>,
     lease: Value,
-    /// When the leader key was created. The gateway writes its 64-bit numbers as strings.
+    /// The etcd revision at which the leader key was created. The gateway writes 64-bit numbers as strings.
     revision: Value,
     attempts: Cell<u64>,
 }
 
-/// In bytes that sort as the numbers do.
+/// Encodes an attempt's number with zero padding, so that etcd's bytewise comparison orders the numbers correctly.
 fn counter(attempt: u64) -> String {
     STANDARD.encode(format!("{attempt:020}"))
 }
 
 impl Etcd {
-    /// `place` is `HOST:PORT[,HOST:PORT...]/PREFIX`.
+    /// `backend` is `HOST:PORT[,HOST:PORT...]/PREFIX`.
     pub fn new(backend: &str) -> Result<Etcd> {
         let parts = backend.split_once('/').map(|(endpoints, prefix)| (endpoints, prefix.trim_matches('/')));
         let Some((endpoints, prefix)) =
@@ -92,7 +92,7 @@ impl Etcd {
         })
     }
 
-    /// Goes on trying until etcd has failed for `patience`.
+    /// Calls etcd, and retries on failure for up to `patience`.
     async fn insist(&self, method: &str, request: Value, patience: Duration) -> Result<Value> {
         let (start, mut warned) = (Instant::now(), false);
         loop {
@@ -120,8 +120,8 @@ impl Etcd {
         }
     }
 
-    /// Waits until this scheduler leads. It is `None` if the job has ended meanwhile, and an error if the job has failed,
-    /// or etcd has for `patience`.
+    /// Waits until this scheduler is elected leader. Returns `None` if the job has ended meanwhile. Returns an error if
+    /// the job has failed, or if calls to etcd have kept failing for `patience`.
     pub async fn campaign(self, patience: Duration) -> Result<Option<Leadership>> {
         let (first_state, leader, mut standing_by) = (self.load(patience).await?, self.key("leader"), false);
         loop {
@@ -132,7 +132,8 @@ impl Etcd {
                 sleep(PERIOD).await;
                 continue;
             }
-            // A job that had ended before this scheduler started is an earlier one, which makes way for a new cluster.
+            // Ignore a state that has not changed since this scheduler started. If it says that the job has ended, that
+            // was an earlier job, and a new cluster may replace it.
             let state = self.load(patience).await?.filter(|state| Some(state) != first_state.as_ref());
             if let Some(ended) =
                 state.map(|state| State::decode(&state)).transpose()?.and_then(|state| state.view.ended)
@@ -144,7 +145,7 @@ impl Etcd {
                 "compare": [{ "key": leader, "target": "CREATE", "result": "EQUAL", "create_revision": 0 }],
                 "success": [{ "request_put": { "key": leader, "value": counter(0), "lease": lease } }],
             });
-            // A claim whose answer is lost runs out with its lease.
+            // Do not retry the claim. If it succeeded but the answer was lost, the key expires with its lease.
             match self.call("kv/txn", claim).await {
                 Ok(mut answer) if answer["succeeded"] == true => {
                     tracing::info!("this scheduler leads");
@@ -167,7 +168,7 @@ impl Leadership {
     /// Renews the lease for as long as it can, and returns why it could not.
     pub async fn keep(&self) -> Error {
         loop {
-            // Cut off from etcd, it has to let go of its nodes, so that they find the next leader.
+            // A leader that cannot reach etcd must step down, so that its nodes look for the next leader.
             match self.etcd.insist("lease/keepalive", json!({ "ID": self.lease }), LEASE - REQUEST_TIMEOUT).await {
                 Ok(answer) if answer["result"]["TTL"].as_str().is_some_and(|left| left != "0") => sleep(PERIOD).await,
                 Ok(_) => return deposed("its lease in etcd has run out"),
@@ -184,7 +185,7 @@ impl StateStore for Leadership {
     }
 
     fn save(&self, state: Bytes) -> LocalBoxFuture<'static, Result<()>> {
-        // etcd takes 1.5 MiB at most, and keeps every revision until it is compacted.
+        // Compress the state: etcd accepts at most 1.5 MiB in a request, and keeps every revision until compaction.
         let mut packer = GzEncoder::new(Vec::new(), Compression::fast());
         let packed = packer.write_all(&state).and_then(|()| packer.finish()).expect("a Vec takes any write");
         self.attempts.set(self.attempts.get() + 1);

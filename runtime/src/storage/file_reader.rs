@@ -1,5 +1,5 @@
-//! Reads ranges of a checkpoint's local files. Long ones pass the page cache by: filling it would cost about as much
-//! processor time as storing their rows does, and as much memory.
+//! Reads byte ranges of local checkpoint files. Long reads use direct I/O, because filling the page cache would cost
+//! about as much CPU time and memory as storing the loaded rows does.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -12,23 +12,26 @@ use memmap2::MmapMut;
 #[cfg(target_os = "linux")]
 use rustix::fs::OFlags;
 
-/// A shorter read gains more from the kernel's reading ahead.
+/// The shortest read that uses direct I/O. Shorter ones gain more from the kernel's readahead.
 const DIRECT_BYTES: u64 = 1 << 20;
-/// A direct read starts and ends at a multiple of the file system's block, and none is larger than this.
+/// The alignment of direct reads. They must start and end at a multiple of the file system's block size, which is
+/// assumed to be no larger than this.
 const BLOCK_BYTES: usize = 64 << 10;
-/// In huge pages a buffer is few pieces, and so a read is few requests to the disk.
+/// Buffers use huge pages, so that each has few physical segments and a read needs few disk requests.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-/// It keeps the buffers that come back, which are no more than were in use at once.
+/// A reader with a pool of reusable buffers. The pool holds at most as many as were ever in use at once.
 #[derive(Clone, Default)]
 pub struct FileReader(Arc<Mutex<Vec<MmapMut>>>);
 
+/// A buffer that returns to its reader's pool when it is dropped.
 struct Lent {
     map: Option<MmapMut>,
     home: FileReader,
 }
 
-/// Returns whether the file system agreed. One that does not, now or at a read, is read through the cache.
+/// Turns direct I/O on or off, and returns whether that worked. If the file system refuses direct I/O, here or on a
+/// later read, the caller falls back to the page cache.
 fn set_direct(_file: &File, _is_direct: bool) -> bool {
     #[cfg(target_os = "linux")]
     return rustix::fs::fcntl_setfl(_file, if _is_direct { OFlags::DIRECT } else { OFlags::empty() }).is_ok();
@@ -102,7 +105,7 @@ mod tests {
             |range: &Range<usize>| reader.read(&File::open(&path).unwrap(), range.start as u64..range.end as u64);
         let mut ranges = vec![0..stored.len(), 5..6, 77..stored.len()];
         ranges.extend((0..12).map(|_| random.usize(..3 << 20)).map(|start| start..start + start * 4 / 3));
-        // Two at a time, so that a buffer that is in use and one that came back are both met.
+        // Hold two results at a time, to cover both a buffer that is still in use and one that is reused.
         for pair in ranges.windows(2) {
             let both = Vec::from_iter(pair.iter().map(|range| read(range).unwrap()));
             assert!(both.iter().zip(pair).all(|(bytes, range)| bytes[..] == stored[range.clone()]), "{pair:?}");

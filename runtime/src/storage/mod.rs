@@ -11,7 +11,7 @@ pub use etcd::Etcd;
 pub use objects::{absolute_url, open_storage};
 pub use state_dir::StateDir;
 
-/// Makes a directory and those above it, so that they outlast a crash.
+/// Creates a directory and its missing parents, and syncs them so that they survive a crash.
 fn create_durably(directory: &std::path::Path) -> std::io::Result<()> {
     let directory = std::path::absolute(directory)?;
     let missing = directory.ancestors().take_while(|path| !path.exists()).count();

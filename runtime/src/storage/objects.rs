@@ -22,13 +22,14 @@ use super::file_reader::FileReader;
 use crate::background::spawn_background;
 use crate::{Error, Result};
 
-/// With S3's 10,000 parts, this is enough for the largest shard.
+/// The part size of a multipart upload. With S3's limit of 10,000 parts, it is enough for the largest shard's file.
 const PART_BYTES: usize = 8 << 20;
 const PARTS_AT_ONCE: usize = 3;
-/// Blocks cross to the storage thread in batches of this size.
+/// Written blocks are sent to the background upload task in batches of this size.
 const BATCH_BYTES: usize = 512 << 10;
 
-/// Makes a directory's path mean the same to every process of the cluster. URLs stay as they are.
+/// Makes a local path absolute, so that it does not depend on a process's working directory. A URL only loses its
+/// trailing slashes.
 pub fn absolute_url(url: &str) -> Result<String> {
     if url.contains("://") {
         return Ok(url.trim_end_matches('/').into());
@@ -80,7 +81,7 @@ enum Backend {
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 impl Backend {
-    /// `None` if it is a directory that does not exist.
+    /// Returns the object store, or `None` for a directory that does not exist.
     fn store(&self) -> Result<Option<Arc<dyn ObjectStore>>, Failure> {
         Ok(match self {
             Backend::Directory(path) if !path.try_exists()? => None,
@@ -94,7 +95,8 @@ impl Backend {
     }
 }
 
-/// A checkpoint that was renamed may have any name, which has to be looked for as it is spelled.
+/// Converts a path without percent-encoding it, where possible. A user may have renamed a checkpoint to anything, and
+/// it must be looked up under that exact name.
 fn object_path(path: &str) -> Path {
     Path::parse(path).unwrap_or_else(|_| Path::from(path))
 }
@@ -127,7 +129,7 @@ impl Storage for ObjectStorage {
     fn directories(&self) -> LocalBoxFuture<'static, Result<Vec<String>>> {
         self.run("list", "", async |backend: Backend, _| {
             let Some(store) = backend.store()? else { return Ok(Vec::new()) };
-            // The store would fail the whole listing for one name that it cannot spell.
+            // List a local directory directly: `object_store` fails the whole listing if one name is not a valid path.
             if let Backend::Directory(root) = backend {
                 let entries = std::fs::read_dir(root)?.collect::<Result<Vec<_>, _>>()?;
                 let directories = entries.iter().filter(|entry| entry.path().is_dir());
@@ -186,7 +188,7 @@ impl Storage for ObjectStorage {
 
     fn remove_directory(&self, directory: &str) -> LocalBoxFuture<'static, Result<()>> {
         self.run("remove", directory, async |backend, path: Path| match backend {
-            // A listing would not show the drafts of a server that was killed.
+            // Remove the directory as a whole: `object_store` does not list the temporary files of a killed server.
             Backend::Directory(root) => {
                 match tokio::task::spawn_blocking(move || std::fs::remove_dir_all(root.join(path.as_ref()))).await? {
                     Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
@@ -201,7 +203,8 @@ impl Storage for ObjectStorage {
     }
 }
 
-/// An empty batch finishes the file. If the batches just stop, it is abandoned.
+/// Writes the batches to one file. An empty batch completes the file. If the channel closes before that, the upload is
+/// aborted.
 async fn upload(backend: Backend, path: Path, mut batches: mpsc::Receiver<Vec<Bytes>>) -> Result<(), Failure> {
     if let Backend::Directory(root) = &backend {
         super::create_durably(root)?;

@@ -14,9 +14,10 @@ use crate::{Error, Result, TaskExecutor};
 
 pub struct StateDir {
     directory: PathBuf,
-    /// Held for as long as any write is under way. The system lets go of it when the process dies.
+    /// The directory's lock file. Each write in progress shares it, so the lock is held until the write ends. The
+    /// system releases the lock when the process dies.
     lock: Arc<File>,
-    /// One thread, so that saves and loads keep their order.
+    /// It has a single thread, so that saves and loads run in order.
     executor: TaskExecutor,
 }
 

@@ -1,4 +1,4 @@
-//! Addresses: resolving them, listening on them, and choosing the one to tell others.
+//! Resolves addresses, listens on them, and chooses the one to advertise to other nodes.
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 
@@ -6,7 +6,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{Error, Result};
 
-/// All that `host:port` stands for, IPv4 first. There is at least one.
+/// Resolves `host:port` to at least one address, with IPv4 addresses first.
 pub fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     let mut found: Vec<_> = match address.to_socket_addrs() {
         Ok(found) => found.collect(),
@@ -19,7 +19,8 @@ pub fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     if found.is_empty() { Err(Error::Failed(format!("{address:?} resolves to nothing"))) } else { Ok(found) }
 }
 
-/// An address of any of a comma-separated list of schedulers. Those that are down may have no name for now.
+/// Resolves a comma-separated list of schedulers to the first address found. A name that does not resolve is skipped,
+/// because a scheduler that is down may have no DNS entry. A malformed entry is an error.
 pub fn resolve_any(list: &str) -> Result<SocketAddr> {
     let mut found: Vec<_> = list.split(',').map(|address| resolve(address.trim()).map(|found| found[0])).collect();
     found.sort_by_key(|found| (!matches!(found, Err(Error::Invalid(_))), found.is_err()));
@@ -29,7 +30,7 @@ pub fn resolve_any(list: &str) -> Result<SocketAddr> {
 pub(super) fn socket(address: SocketAddr) -> std::io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_nonblocking(true)?;
-    // BBR paces even on loopback, which halves throughput. Where reno is not allowed, the default has to do.
+    // BBR congestion control paces packets even on loopback, which halves throughput. Use reno if it is allowed.
     #[cfg(target_os = "linux")]
     if address.ip().is_loopback() {
         let _ = socket.set_tcp_congestion(b"reno");
@@ -37,7 +38,7 @@ pub(super) fn socket(address: SocketAddr) -> std::io::Result<Socket> {
     Ok(socket)
 }
 
-/// Returns the listener and the address that it got.
+/// Listens on `address`. Returns the listener and the bound address, which has the actual port.
 pub fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
     let listen = || {
         let socket = socket(address)?;
@@ -50,8 +51,8 @@ pub fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
     listen().map_err(|error| Error::Failed(format!("cannot listen on {address}: {error}")))
 }
 
-/// Where others should dial a listener: at `host` if that is given, else where it is bound. If that is every
-/// interface, it is the one that leads to the scheduler.
+/// Returns the address at which other nodes should dial a listener. Its host is `host` if that is given, and otherwise
+/// the bound IP. For a listener on all interfaces, it is the local IP that routes to the scheduler.
 pub fn advertised(mut bound: SocketAddr, host: Option<&str>, scheduler: SocketAddr) -> Result<String> {
     if let Some(host) = host {
         let bare = host.trim_matches(['[', ']']);

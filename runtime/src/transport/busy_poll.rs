@@ -1,21 +1,22 @@
-//! Keeps a thread looking for frames while they come close together. Waking a core that has gone idle takes as long as a
-//! small call does, and threads that keep waking each other are put on one core.
+//! Busy-polls a thread's sockets while frames arrive in quick succession, instead of letting the thread sleep. Waking
+//! an idle core takes as long as a small call does, and the kernel puts threads that keep waking each other on the same
+//! core.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-/// How long a thread looks for the next frame before it sleeps.
+/// How long a thread polls for the next frame before it sleeps.
 const WATCH: Duration = Duration::from_micros(500);
-/// How long it leaves off when its core is wanted for other work. A thread that has given way gets its core back later
-/// than one that is woken.
+/// How long polling is paused when other threads are waiting for the core. A thread that yields gets its core back
+/// later than one that sleeps and is woken.
 const REST: Duration = Duration::from_millis(100);
 
 thread_local! {
-    /// There is one while this thread has a task that watches or rests.
+    /// When polling ends. It is `Some` while this thread's polling task exists, even if that task is paused.
     static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
-/// Watches for the next frame, if a watch would have caught the last, which came after `gap`.
+/// Starts or extends polling if `gap`, the wait for the latest frame, was short enough for polling to have helped.
 pub fn after_frame(gap: Duration) {
     if gap < WATCH && DEADLINE.replace(Some(Instant::now() + WATCH)).is_none() {
         actix_rt::spawn(watch());
@@ -24,7 +25,7 @@ pub fn after_frame(gap: Duration) {
 
 async fn watch() {
     while DEADLINE.get() > Some(Instant::now()) {
-        // The runtime looks at its sockets, and runs what is ready.
+        // Let the runtime poll its sockets and run the tasks that are ready.
         tokio::task::yield_now().await;
         let gave_way = Instant::now();
         std::thread::yield_now();

@@ -1,8 +1,9 @@
-//! Opening a connection: TLS if there is any, the greetings, and the proofs of the token. No frame is read before that.
+//! The handshake that opens a connection: TLS if it is configured, a fixed-size greeting from each end, and token
+//! authentication. No frame is read until it has succeeded.
 //!
-//! With a token, each greeting carries a random challenge. The dialer sends an HMAC of both greetings under the token, and
-//! only if that is right does the accepting end send its own. So the token never travels, a recorded proof is of no use,
-//! and a stranger who dials learns nothing to test guesses against.
+//! With a token, each greeting carries a random challenge. The dialer sends an HMAC of both greetings, keyed with the
+//! token, and the accepting end sends its own only if the dialer's is right. So the token is never sent, a recorded
+//! proof cannot be replayed, and an unauthenticated dialer gets nothing to test guesses against.
 
 use std::io::ErrorKind;
 use std::ops::Range;
@@ -21,15 +22,15 @@ use super::tls;
 use crate::resources::{Supply, note_refusal};
 use crate::transport::Credentials;
 
-/// Where a greeting has its challenge. It is all zeros if there is no token.
+/// The bytes of a greeting that hold the challenge. They are all zeros if there is no token.
 const CHALLENGE: Range<usize> = 16..32;
-/// Where a dialer's greeting says whether it is a newcomer.
+/// The byte of a dialer's greeting that is set if the dialer is a [`Caller::Newcomer`].
 const IS_NEWCOMER: usize = 12;
-/// Where the accepting end's greeting says that it has no descriptor to spare for the dialer.
+/// The byte of the accepting end's greeting that is set if it refuses the dialer for lack of file descriptors.
 const IS_REFUSED: usize = 13;
 /// The first byte of a TLS alert, and of a TLS handshake.
 const TLS_RECORDS: [u8; 2] = [21, 22];
-/// A peer whose machine vanished never closes its end.
+/// The idle time before TCP keepalive probes start. They detect a peer whose machine died without closing the socket.
 const KEEPALIVE: Duration = Duration::from_secs(60);
 
 type Block = [u8; ALIGNMENT];
@@ -82,9 +83,9 @@ async fn greet(
     }
     ours[IS_NEWCOMER] = matches!(end, End::Dialing(Caller::Newcomer)).into();
     let accepted = matches!(end, End::Accepting(_));
-    // An end that is short of descriptors has to hear who is calling before it answers.
+    // An end that is short of descriptors reads the dialer's greeting first, to decide whether to refuse it.
     let is_short = matches!(end, End::Accepting(Supply::MembersOnly | Supply::FilesOnly));
-    // If the other end has closed already, what it said first tells why.
+    // A send error is reported only after the read: if the peer has already closed, what it sent may explain why.
     let sent = if is_short { Ok(()) } else { send(stream, &ours).await };
     let (mut theirs, mut received) = ([0; ALIGNMENT], 0);
     while received < theirs.len() {

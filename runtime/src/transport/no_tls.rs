@@ -1,4 +1,4 @@
-//! What stands for TLS in a build without it.
+//! A stub that replaces `tls.rs` in a build without the `tls` feature.
 
 use std::io;
 use std::path::PathBuf;

@@ -26,12 +26,12 @@ use crate::{Error, Result};
 #[derive(Clone, Default)]
 pub struct Security {
     token: Option<String>,
-    /// The certificate, the key and the authority.
+    /// The paths of the certificate, the private key and the CA certificate.
     tls: Option<[PathBuf; 3]>,
     insecure: bool,
 }
 
-/// The settings as flags, variables or a file give them, unchecked.
+/// The security settings as given by flags, environment variables or a file, before validation.
 #[derive(Default)]
 pub struct SecuritySettings {
     pub token: Option<String>,
@@ -42,7 +42,8 @@ pub struct SecuritySettings {
 
 const TLS_VARIABLES: [&str; 3] = ["PARAMESH_TLS_CERT", "PARAMESH_TLS_KEY", "PARAMESH_TLS_CA"];
 
-/// What the command line has made of its flags and the environment.
+/// The settings that the `paramesh` command built from its flags and the environment. Once this is set,
+/// [`Security::from_env`] returns it.
 pub static FROM_COMMAND_LINE: OnceLock<Security> = OnceLock::new();
 
 impl Security {
@@ -52,7 +53,8 @@ impl Security {
         FROM_COMMAND_LINE.get().cloned().map_or_else(|| SecuritySettings::default().or_env()?.check(), Ok)
     }
 
-    /// Both ends of every connection prove that they know this secret, without sending it. It encrypts nothing.
+    /// Sets the shared token. Both ends of every connection prove that they know it, without sending it. A token does
+    /// not encrypt the traffic.
     #[must_use]
     pub fn token(self, token: impl Into<String>) -> Security {
         Security { token: Some(token.into()), ..self }
@@ -81,7 +83,7 @@ impl Security {
         variables
     }
 
-    /// Fills the gaps from `other`.
+    /// Takes each setting that `self` lacks from `other`.
     pub(crate) fn or(self, other: Security) -> Security {
         let insecure = self.insecure || other.insecure;
         Security { token: self.token.or(other.token), tls: self.tls.or(other.tls), insecure }
@@ -140,7 +142,7 @@ pub fn unusable(what: &str, path: &Path, cause: impl fmt::Display) -> Error {
     Error::Invalid(format!("cannot use the {what} in {}: {cause}", path.display()))
 }
 
-/// The settings, checked and with their files read.
+/// Validated security settings, with their files loaded.
 #[derive(Default)]
 pub struct Credentials {
     pub token: Option<String>,
@@ -149,10 +151,10 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// From the environment, if there are no settings.
+    /// Loads `security`, or the environment's settings if it is `None`.
     pub fn load(security: Option<&Security>) -> Result<Arc<Credentials>> {
         let Security { token, tls, insecure } = security.cloned().map_or_else(Security::from_env, Ok)?;
-        // A file, and so a variable that is set from one, tends to end with a newline.
+        // A token that came from a file, directly or through a variable, often ends with a newline.
         let token = token.map(|token| token.trim().to_owned());
         if token.as_ref().is_some_and(String::is_empty) {
             return Err(Error::Invalid("the token is empty".into()));

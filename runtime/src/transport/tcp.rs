@@ -22,19 +22,19 @@ use crate::Error;
 use crate::resources::{Listening, Supply, can_spare, describe_limit, lacks_descriptors, note_refusal};
 use crate::transport::Credentials;
 
-/// How long a stranger may take to greet and prove itself.
+/// How long an incoming connection may take to complete the handshake.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
-/// The same, while descriptors are short and others wait for their turn.
+/// The handshake timeout while descriptors are scarce. Handshakes then run one at a time, so others are waiting.
 const SHORT_GREETING_TIMEOUT: Duration = Duration::from_millis(500);
 /// A payload is checked against the memory that is left only if it is larger than this.
 const ORDINARY_PAYLOAD_BYTES: usize = 8 << 20;
-/// How long a frame may take once it has begun, and a second more for each megabyte.
+/// How long a frame may take to arrive once it has begun. One more second is allowed for each megabyte.
 const FRAME_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long a closed link may take to send what it still has.
+/// How long a closed link may take to send its queued messages.
 const LINGER: Duration = Duration::from_secs(1);
-/// How soon an address of a list is dialed again.
+/// The delay before a failed address is dialed again, while others in the same list are still being tried.
 const REDIAL: Duration = Duration::from_millis(100);
-/// Small frames arrive in one read. Larger payloads go straight to their own buffers.
+/// The size of the read buffer. Small frames arrive in one read, and larger payloads bypass this buffer.
 const READ_AHEAD_BYTES: usize = 4096;
 /// The most slices that one write takes.
 const MAX_SLICES: usize = 1024;
@@ -48,7 +48,7 @@ pub enum Failure {
     Denied(String),
     /// One of the two ends has run out of something that the connection needs.
     Shortage(String),
-    /// It stopped in the middle of something.
+    /// A handshake or a frame could not be completed, for the given reason.
     Cut(&'static str),
 }
 
@@ -68,7 +68,7 @@ impl From<WireError> for Failure {
     }
 }
 
-/// Delivers the messages of everyone who connects. It returns only if it cannot begin.
+/// Accepts connections, and delivers their messages to `inbox`. It returns only if the listener cannot be set up.
 pub async fn accept(listener: std::net::TcpListener, inbox: Inbox, credentials: Arc<Credentials>) -> crate::Result<()> {
     let listener = TcpListener::from_std(listener).map_err(|error| Error::Failed(format!("cannot listen: {error}")))?;
     let _counted = Listening::new();
@@ -96,7 +96,8 @@ pub async fn accept(listener: std::net::TcpListener, inbox: Inbox, credentials: 
         if supply == Supply::Plenty {
             actix_rt::spawn(run(opening, true, link, outbox, inbox.clone()));
         } else {
-            // These are greeted one at a time, so that a crowd of them cannot take the descriptors that are kept free.
+            // Run these handshakes one at a time, so that a burst of connections cannot use up the reserved
+            // descriptors.
             actix_rt::spawn(run(std::future::ready(opening.await), true, link, outbox, inbox.clone()));
         }
     }
@@ -105,14 +106,15 @@ pub async fn accept(listener: std::net::TcpListener, inbox: Inbox, credentials: 
 pub fn dial(address: &str, caller: Caller, inbox: Inbox, credentials: Arc<Credentials>) -> Link {
     let (link, outbox) = Link::new(address.into());
     let address = address.to_owned();
-    // A dialer's owner has deadlines of its own, which allow for a paused peer.
+    // There is no timeout here. The actor that dials has its own deadlines, which allow for a paused peer.
     let opening = async move { open_any(&address, caller, &credentials).await };
     actix_rt::spawn(run(opening, false, link.clone(), outbox, inbox));
     link
 }
 
-/// Dials all of a comma-separated list at once, and keeps the first that greets, which of several schedulers only the
-/// leader does. While one keeps it waiting, as a paused leader would, the others are dialed again and again.
+/// Dials every address of a comma-separated list at once, and keeps the first that completes the handshake. Among
+/// several schedulers, only the leader does. While one attempt hangs, as it would on a paused leader, the addresses
+/// that failed are retried.
 async fn open_any(list: &str, caller: Caller, credentials: &Credentials) -> Result<Connection, Failure> {
     let not_failed = &Cell::new(list.split(',').count());
     let open = async |address: &str| {
@@ -137,7 +139,7 @@ async fn open_any(list: &str, caller: Caller, credentials: &Credentials) -> Resu
 
 async fn connect(address: &str) -> io::Result<TcpStream> {
     let mut failure = io::Error::from(ErrorKind::NotFound);
-    // Off this thread's runtime, which could not stop while it waited for a name server.
+    // Resolve on the background runtime, because this thread's runtime could not shut down during a DNS lookup.
     let name = address.to_owned();
     let lookup = async { Ok(tokio::net::lookup_host(name).await.map(Vec::from_iter)) };
     let mut found = match address.parse() {
@@ -210,8 +212,9 @@ async fn exchange(
     select(pin!(write(writer, outbox, &gate)), pin!(reading)).await.factor_first().0
 }
 
-/// Shut while the writer waits for the socket. The accepting end then reads no more requests, so answers cannot pile
-/// up (BOUND). The dialing end always reads, so the two cannot wait for each other.
+/// Backpressure for a link. The gate is shut while the writer waits for the socket. The accepting end then stops
+/// reading requests, so that replies cannot pile up (BOUND). The dialing end always reads, so the two ends cannot
+/// deadlock.
 #[derive(Default)]
 struct Gate {
     shut: Cell<bool>,
@@ -256,7 +259,7 @@ async fn read(reader: impl AsyncRead + Unpin, gate: Option<&Gate>, link: &Link, 
         let gap = since.elapsed();
         let message = read_frame(&mut reader, prefix, &mut header).await?;
         let is_call = matches!(message, Message::ToShard { .. } | Message::FromShard(_));
-        // Waiting for the actor keeps its mailbox short, and the frame in the cache.
+        // Wait until the actor has handled the message. That keeps its mailbox short, and the frame in the CPU cache.
         if inbox.send(Envelope(Event::Message(link.clone(), message))).await.is_err() {
             return Err(Failure::Cut("its message made the actor panic"));
         }
@@ -277,7 +280,7 @@ async fn fill(reader: &mut (impl AsyncRead + Unpin), buffer: &mut [u8]) -> Resul
     }
 }
 
-/// The first byte of `prefix` has been read.
+/// Reads the rest of a frame. The caller has already read the first byte of `prefix`.
 async fn read_frame(
     reader: &mut (impl AsyncRead + Unpin),
     mut prefix: [u8; wire::PREFIX_BYTES],
@@ -304,7 +307,8 @@ async fn read_frame(
     Ok(wire::read_frame(&header[..header_bytes], &payload)?)
 }
 
-/// Reads past a payload that there is no memory for, and returns a message that has its sender told so.
+/// Discards a payload that there is no memory for. Returns a substitute message that leads to the call being refused,
+/// or fails the link if this kind of message has no substitute.
 async fn refuse_frame(
     reader: &mut (impl AsyncRead + Unpin),
     header: &[u8],

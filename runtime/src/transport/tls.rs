@@ -1,5 +1,5 @@
-//! Mutual TLS. A certificate that the cluster's authority has signed makes its holder a member, whatever names it has,
-//! since members are equals and their addresses change.
+//! Mutual TLS. Any certificate that the cluster's CA has signed is accepted. Host names are not checked, because all
+//! members are trusted equally and their addresses change.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -22,7 +22,8 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use crate::Result;
 use crate::transport::security::unusable;
 
-/// rustls reads a few kilobytes at a time and writes 64, each of which would be a system call.
+/// The size of the read and write buffers. By default rustls reads a few kilobytes and writes 64 KiB at a time, with a
+/// system call for each.
 const BUFFER_BYTES: usize = 256 << 10;
 
 pub type Stream = TlsStream<BufReader<TcpStream>>;
@@ -30,7 +31,7 @@ pub type Stream = TlsStream<BufReader<TcpStream>>;
 pub struct Tls {
     connector: TlsConnector,
     acceptor: TlsAcceptor,
-    /// It lets in a client with no certificate, which is what a probe is.
+    /// The acceptor for HTTP. It also admits clients with no certificate, such as health probes.
     http_acceptor: TlsAcceptor,
 }
 
@@ -44,7 +45,7 @@ fn certificates(what: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>>
 impl Tls {
     pub fn load([cert_path, key_path, ca_path]: &[PathBuf; 3]) -> Result<Tls> {
         let chain = certificates("certificate", cert_path)?;
-        // The parser's own message can quote the file.
+        // Do not pass on the parser's error message, which can quote the private key.
         let key = PrivateKeyDer::from_pem_file(key_path).map_err(|error| match error {
             pem::Error::Io(error) => unusable("key", key_path, error),
             _ => unusable("key", key_path, "it has no unencrypted PEM private key"),
@@ -54,7 +55,7 @@ impl Tls {
             roots.add(root).map_err(|error| unusable("authority", ca_path, error))?;
         }
         let (roots, mut provider) = (Arc::new(roots), aws_lc_rs::default_provider());
-        // It is the fastest.
+        // Prefer AES-128-GCM, which is the fastest suite.
         provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
         let provider = Arc::new(provider);
         let mismatched =
@@ -94,7 +95,8 @@ impl Tls {
         })
     }
 
-    /// Returns with the stream whether the client has shown a certificate. A wrong one is an error.
+    /// Accepts an HTTPS connection. Returns the stream, and whether the client presented a certificate. An invalid
+    /// certificate is an error.
     pub async fn accept_http(&self, stream: TcpStream) -> io::Result<(Stream, bool)> {
         let stream = self.http_acceptor.accept(BufReader::new(stream)).await?;
         let certified = stream.get_ref().1.peer_certificates().is_some();
@@ -102,7 +104,7 @@ impl Tls {
     }
 }
 
-/// All of the usual checks of a server, but for its name.
+/// Verifies a server's certificate as usual, except that it does not check the host name.
 #[derive(Debug)]
 struct SignedByAuthority {
     roots: Arc<RootCertStore>,

@@ -1,4 +1,4 @@
-//! A batch of rows in the form that a step needs: each key once, and the rows as references to those keys.
+//! A batch of rows in the form that a training step needs: a list of distinct keys, and rows that index into it.
 
 use std::hash::BuildHasher;
 
@@ -9,21 +9,21 @@ use super::input::Schema;
 use super::scaling::{Numeric, Scaling};
 use super::spill::StoredRow;
 
-/// The key of the constant term. It is an arbitrary number, since any round one is some file's feature index.
+/// The key of the bias term. It is an arbitrary large number, because a round one could be a feature's index in a file.
 pub const BIAS_KEY: u64 = 0x6269_6173_5f6b_6579;
 
 pub struct Batch {
     /// The bias, then each feature's key in order of appearance.
     pub keys: Vec<u64>,
     entries: Vec<Entry>,
-    /// Each row's label code, and where its entries end.
+    /// For each row, its label code (see `Labels`) and the index in `entries` at which its features end.
     rows: Vec<(f64, usize)>,
 }
 
 /// One feature of one row.
 #[derive(Clone, Copy)]
 pub struct Entry {
-    /// The feature's place in the batch's keys.
+    /// The index of the feature's key in [`Batch::keys`].
     pub slot: u32,
     pub value: f32,
 }
@@ -40,14 +40,15 @@ impl Batch {
     }
 }
 
-/// Makes batches, scaling and bucketing values on the way.
+/// Builds batches from stored rows, scaling and bucketing their values.
 pub struct Batcher<'a> {
     scaling: &'a Scaling,
     numerics: HashMap<u64, &'a Numeric>,
     scales_ones: bool,
     /// The batch's features, before their keys are numbered.
     features: Vec<(u64, f32)>,
-    /// An open-addressed index of the batch's keys: each cell holds a slot, or 0, which is the bias's, if it is free.
+    /// An open-addressing hash table from a key to its slot, which is its index in the batch's keys. Slot 0 belongs to
+    /// the bias, so 0 marks a free cell.
     slots: Vec<u32>,
 }
 
@@ -71,7 +72,7 @@ impl<'a> Batcher<'a> {
         Batch { keys, entries, rows }
     }
 
-    /// Returns where the row's features end.
+    /// Appends the row's features to `features`, and returns the new length.
     fn add_row(&mut self, row: StoredRow) -> usize {
         if self.scales_ones {
             row.ones().for_each(|key| self.add_scaled(key, 1.0));
@@ -92,7 +93,8 @@ impl<'a> Batcher<'a> {
         }
     }
 
-    /// This loop is most of a linear model's cost. Whether a key is new is a coin toss, so nothing branches on it.
+    /// Gives each distinct key a slot, and returns the keys and the entries. This loop is most of a linear model's
+    /// cost. Whether a key is new is unpredictable, so the loop does not branch on that.
     fn number_keys(&mut self) -> (Vec<u64>, Vec<Entry>) {
         let size = (2 * self.features.len()).next_power_of_two();
         self.slots.clear();
@@ -102,7 +104,7 @@ impl<'a> Batcher<'a> {
         let mut count = 1;
         let entries = self.features.iter().map(|&(key, value)| {
             let mut cell = FixedState::default().hash_one(key) as usize & (size - 1);
-            // A free cell's slot is 0, so with the key there too one test finds either, and rarely fails.
+            // Use slot 0 as a sentinel. A free cell holds 0, so one comparison stops at a match or at a free cell.
             keys[0] = key;
             while keys[slots[cell] as usize] != key {
                 cell = (cell + 1) & (size - 1);

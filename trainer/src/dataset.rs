@@ -1,4 +1,4 @@
-//! Reads all the data once, before any cluster is touched, so that a bad file costs no training and changes nothing.
+//! Reads and validates all the data before connecting to a cluster, so that a bad file fails early and changes nothing.
 
 use std::path::PathBuf;
 

@@ -1,10 +1,12 @@
-//! Which run a cluster or a checkpoint holds, so that other data or options are never mixed into its model.
+//! Records which training run a cluster or a checkpoint belongs to, so that a worker with different data or options
+//! cannot train the same model.
 
 use anyhow::Result;
 use paramesh_runtime::{Job, Sgd, Table};
 
-/// A table of one row, written by the run's first worker and kept in its checkpoints: the bytes of the run's
-/// fingerprint, then of its first step. That step is not 0 on a cluster that has done other work.
+/// A table of one row that identifies the run. The first worker writes it, and it is saved in checkpoints. The row
+/// holds the run's fingerprint and then its first step, one byte in each float. The first step is not 0 if the cluster
+/// did other work before this run.
 pub struct Identity {
     table: Table,
     fingerprint: u64,

@@ -16,7 +16,7 @@ pub enum Task {
     Regression,
 }
 
-/// The link between scores and labels. A score of zero predicts the training data's mean, whatever its scale.
+/// Converts a model's scores to predictions. A score of zero predicts the mean label of the training data.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "task", rename_all = "lowercase")]
 pub enum Target {
@@ -25,16 +25,17 @@ pub enum Target {
 }
 
 impl Target {
-    /// A probability, or a value on the labels' scale.
+    /// Converts a score to a probability, or for regression to a value on the labels' scale.
     pub fn predict(&self, score: f32) -> f64 {
         match *self {
-            // The system's `exp` rounds differently from one processor to another, which would break REPEAT.
+            // Use `libm`, because the system's `exp` rounds differently on different processors. Results must be
+            // reproducible bit for bit (REPEAT in `docs/reliability.md`).
             Self::Binary { offset, .. } => 1.0 / (1.0 + libm::exp(-(offset + f64::from(score)))),
             Self::Regression { offset, scale } => offset + scale * f64::from(score),
         }
     }
 
-    /// The derivative of the loss by the score.
+    /// The derivative of the loss with respect to the score.
     pub fn slope(&self, score: f32, truth: f64) -> f32 {
         let error = self.predict(score) - truth;
         match *self {
@@ -44,25 +45,25 @@ impl Target {
     }
 }
 
-/// Reads labels as codes that can be stored before all labels are known: a class's place in order of appearance, or
-/// the value itself for regression.
+/// Converts labels to numeric codes, which can be stored before all labels have been seen. A class's code is its index
+/// in order of first appearance. For regression, the code is the value itself.
 pub struct Labels {
     task: Task,
     classes: Vec<Class>,
-    /// The codes of the training rows.
+    /// The mean and standard deviation of the training rows' codes.
     trained: Moments,
-    /// Which class is the positive one, once the training data has ended.
+    /// The index of the positive class. It is set once all the training data has been read.
     positive: Option<usize>,
 }
 
 struct Class {
-    /// The first spelling seen, and where.
+    /// The label as it was first spelled. `place` is where in the file that was.
     text: String,
     place: String,
     identity: Identity,
 }
 
-/// What makes two labels the same: `1`, `+1` and `1.0` are, and so are `Yes`, `yes` and `yes.`.
+/// A label in normalized form, for comparison. `1`, `+1` and `1.0` are equal, and so are `Yes`, `yes` and `yes.`.
 #[derive(PartialEq, PartialOrd)]
 enum Identity {
     Number(f64),
@@ -128,7 +129,8 @@ impl Labels {
         self.trained.add(code);
     }
 
-    /// Ends the training data. The positive class is the one named, or else the greater number or the later word.
+    /// Computes the [`Target`], once all the training data has been read. The positive class is `positive` if that is
+    /// given, and otherwise the greater number or the word that sorts later.
     pub fn settle(&mut self, positive: Option<&str>) -> Result<Target> {
         let mean = self.trained.mean;
         if self.task == Task::Regression {
@@ -155,7 +157,7 @@ impl Labels {
         })
     }
 
-    /// What a code stands for: 0 or 1, or a regression's value.
+    /// Converts a code to the value to predict: 1 for the positive class, 0 for the negative, or the regression value.
     pub fn truth(&self, code: f64) -> f64 {
         if self.positive == Some(0) { 1.0 - code } else { code }
     }

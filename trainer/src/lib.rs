@@ -1,7 +1,9 @@
-//! `paramesh train` and `paramesh predict`, written against the public API alone.
+//! The built-in trainer behind `paramesh train` and `paramesh predict`. It trains linear models and factorization
+//! machines on data files. It uses only the public API, which it imports from `paramesh-runtime`.
 //!
-//! Files become rows (`input`), which are parsed once into a temporary file (`spill`, `dataset`). The `schedule` deals
-//! them out as batches, and each `worker` pulls, computes the `model`'s gradient, pushes and steps.
+//! Start with [`train`]. The `input` module parses data files into rows, and `dataset` stores those in a temporary file
+//! (`spill`). `schedule` divides the rows into batches. For each batch, a `worker` pulls the weights, computes the
+//! gradient (`model`), pushes it and ends the step.
 //!
 //! This crate is private to Paramesh and changes without notice. Depend on `paramesh` instead.
 
@@ -38,12 +40,13 @@ pub use self::predict::predict;
 use self::run::Run;
 use self::worker::Outcome;
 
-/// A mistake in the command line that only shows once it has been parsed. The command exits with code 2.
+/// A usage error that is found only after the arguments have been parsed. The command exits with code 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct WrongCall(pub String);
 
-/// Each step does some bookkeeping in every partition, and an embedded cluster never needs to spread further.
+/// The default for an embedded cluster. It is small because each step has a cost in every partition, and an embedded
+/// cluster never scales out.
 const PARTITIONS_PER_SHARD: u32 = 8;
 
 pub fn train(args: TrainArgs, json: bool) -> Result<()> {
@@ -62,7 +65,7 @@ pub fn train(args: TrainArgs, json: bool) -> Result<()> {
     report::conclude(&run, &outcome, started.elapsed(), output.map(|(path, _)| path), json)
 }
 
-/// Refuses what can be refused before any data is read.
+/// Checks the arguments for mistakes that can be found before any data is read.
 fn check(args: &TrainArgs) -> Result<()> {
     let TrainArgs { learning, cluster, .. } = args;
     let wrong = |problem: &str| Err(WrongCall(problem.to_owned()).into());
@@ -126,7 +129,7 @@ fn train_embedded(run: &Arc<Run>, args: &ClusterArgs, fetch: bool) -> Result<Out
             let work = move || worker::work(&run, &cluster.connect(rank).wait()?, &progress, fetch);
             let result =
                 catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("worker {rank} panicked")));
-            // Nobody listens after another worker's error.
+            // The send fails only if the receiver has stopped after another worker's error.
             sender.send(result).ok();
         })?;
     }

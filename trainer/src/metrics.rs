@@ -9,7 +9,7 @@ use super::labels::Target;
 #[derive(Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum Metrics {
-    /// There is no `auc` for test rows of one class.
+    /// `auc` is `None` if all the test rows are of one class.
     Binary {
         rows: u64,
         auc: Option<f64>,

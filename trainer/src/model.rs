@@ -10,7 +10,7 @@ use super::input::Schema;
 use super::labels::Target;
 use super::scaling::Scaling;
 
-/// All that turns a row of a file into a prediction, but for the parameters.
+/// Everything that is needed to make a prediction from a file's row, except the learned parameters.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Model {
     pub factors: usize,
@@ -35,7 +35,7 @@ impl Model {
         batch.rows().map(move |(label, entries)| (label, self.target.predict(score(entries, parameters, &mut sums))))
     }
 
-    /// The gradient of the loss, summed over the batch. `truth` says what a label code stands for.
+    /// The gradient of the loss, summed over the batch. `truth` converts a label code to the value to predict.
     ///
     /// Each use of a feature adds the `l2` penalty's gradient: to its factors, or to its weight if there are none.
     pub fn gradient(&self, batch: &Batch, parameters: &[f32], l2: f32, truth: impl Fn(f64) -> f64) -> Vec<f32> {

@@ -1,4 +1,5 @@
-//! The model file: safetensors, with the parameters as two tensors and the rest as JSON. Equal models are equal files.
+//! The model file. It is safetensors, with the parameters in two tensors and everything else as JSON metadata. Equal
+//! models give byte-identical files.
 
 use std::fs::Permissions;
 use std::io::Write;
@@ -14,14 +15,14 @@ use tempfile::NamedTempFile;
 use super::model::Model;
 
 const VERSION: u32 = 1;
-/// The only key of the metadata, since the order of several would differ from run to run.
+/// The only metadata key. With several keys, their order in the file would differ from run to run.
 const METADATA: &str = "paramesh";
 const KEYS: &str = "weights.keys";
 const VALUES: &str = "weights.values";
 
 /// A trained model's rows, in order of key.
 pub struct Parameters {
-    /// Signed, as numpy and torch index with them.
+    /// The keys are signed, because numpy and torch index with signed integers.
     keys: Vec<i64>,
     values: Vec<f32>,
     width: usize,
@@ -39,7 +40,7 @@ impl Parameters {
         }
     }
 
-    /// The rows of `keys`, with zeros for a key that training never met.
+    /// Returns the rows of `keys`, with zeros for a key that was not seen in training.
     pub fn gather(&self, keys: &[u64]) -> Vec<f32> {
         let mut rows = vec![0.0; keys.len() * self.width];
         for (key, row) in keys.iter().zip(rows.chunks_mut(self.width)) {
@@ -63,7 +64,7 @@ pub fn check_writable(path: &Path) -> Result<()> {
     draft(path).map(drop)
 }
 
-/// Replaces `path` all at once, so that it never holds part of a model.
+/// Writes the model and replaces `path` atomically, so that it never holds a partial model.
 pub fn write(path: &Path, model: &Model, parameters: &Parameters) -> Result<()> {
     let Parameters { keys, values, width } = parameters;
     let tensors = [
@@ -80,7 +81,7 @@ pub fn write(path: &Path, model: &Model, parameters: &Parameters) -> Result<()> 
 fn draft(path: &Path) -> Result<NamedTempFile> {
     let directory = path.parent().with_context(|| cannot_write(path))?;
     let draft = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(directory);
-    // The error's own text names the draft, which means nothing to the user.
+    // Keep only the error's kind. Its text names the temporary file, which means nothing to the user.
     draft.map_err(|error| std::io::Error::from(error.kind())).with_context(|| cannot_write(path))
 }
 

@@ -15,7 +15,7 @@ const BATCH_ROWS: usize = 1024;
 pub fn predict(args: PredictArgs, json: bool) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     if json {
-        // Gathered first, so that an error leaves no half of an object on stdout.
+        // Collect all the predictions first, so that an error cannot leave partial JSON on stdout.
         let mut predictions = Vec::new();
         for_each_prediction(&args, |prediction| {
             predictions.push(prediction);

@@ -13,10 +13,10 @@ use super::spill::{Rows, Spill};
 
 const FACTORS: u32 = 8;
 const EPOCHS: u64 = 3;
-/// Small data gets more epochs, up to `MAX_EPOCHS`, until it has given this many examples.
+/// By default, a small data set gets more epochs, up to `MAX_EPOCHS`, so that training sees this many examples.
 const FEWEST_EXAMPLES: u64 = 10_000;
 const MAX_EPOCHS: u64 = 20;
-/// An epoch has this many steps, within the limits of `STEP_ROWS`.
+/// The default batch size aims for this many steps in an epoch, but keeps a step's rows within `STEP_ROWS`.
 const EPOCH_STEPS: u64 = 256;
 const STEP_ROWS: (u64, u64) = (8, 1024);
 /// How many rows are measured for the default learning rate.
@@ -38,7 +38,7 @@ pub struct Run {
     optimizer: OptimizerKind,
     lr: Option<f32>,
     batch_size: Option<u32>,
-    /// The mean over rows of the sum of their squared values, the bias included.
+    /// The mean squared L2 norm of a row's feature values, including the bias. The default `lr` and `l2` depend on it.
     row_power: f64,
 }
 
@@ -84,20 +84,20 @@ impl Run {
         self.consistency == Consistency::Sync
     }
 
-    /// Rows in one step of one of `workers`.
+    /// The number of rows that one worker trains on in a step, when there are `workers` workers.
     pub fn batch_size(&self, workers: u32) -> usize {
         let step_rows = (self.train.rows / EPOCH_STEPS).clamp(STEP_ROWS.0, STEP_ROWS.1);
         self.batch_size.map_or(step_rows.div_ceil(workers.into()) as usize, |size| size as usize)
     }
 
-    /// Every weight of a row moves in the same step, so the default falls as rows get longer.
+    /// The learning rate. The default is lower for rows with more features, because a step moves all their weights.
     pub fn lr(&self, workers: u32) -> f32 {
         let adaptive = (0.7 / self.row_power.sqrt()).min(0.2);
         let step_rows = self.batch_size(workers) as f64 * f64::from(workers);
         self.lr.unwrap_or(match self.optimizer {
             OptimizerKind::Adagrad | OptimizerKind::RowwiseAdagrad | OptimizerKind::Ftrl => adaptive,
             OptimizerKind::Adam => adaptive / 16.0,
-            // Gradients are summed over a step, and SGD alone does not divide their size out.
+            // Gradients are summed over a step's rows, and SGD, unlike the others, does not normalize their size.
             OptimizerKind::Sgd => 1.0 / (step_rows * self.row_power),
         } as f32)
     }
@@ -114,7 +114,7 @@ impl Run {
         }
     }
 
-    /// A hash of all that decides which rows a step or a lease stands for, and what is made of them.
+    /// A hash of everything that determines which rows each step or lease covers, and how they are trained on.
     ///
     /// The number of epochs is left out, so that a finished run can be resumed for more.
     pub fn fingerprint(&self, workers: u32) -> Result<u64> {

@@ -1,5 +1,6 @@
-//! Brings values of any magnitude to one scale, and cuts a table's numeric columns into buckets, so that one learning
-//! rate serves every data set. Both are fitted to a sample of the training rows, and stored in the model.
+//! Normalizes feature values to a common scale, and divides a table's numeric columns into buckets, so that one
+//! learning rate works for every data set. Scales and buckets are fitted to a sample of the training rows, and stored
+//! in the model.
 
 use std::collections::BTreeMap;
 
@@ -12,18 +13,19 @@ use super::spill::Rows;
 /// A scaled value grows only logarithmically past this, so that an outlier cannot wreck the model.
 const LINEAR_RANGE: f32 = 8.0;
 const MAX_BUCKETS: usize = 128;
-/// With more numeric columns than this, their buckets get a smaller value, so that together they overfit no sooner.
+/// With more numeric columns than this, bucket features get a value below 1, so that many columns do not overfit faster
+/// than this many would.
 const FULL_VALUE_COLUMNS: f32 = 8.0;
-/// A sparse feature has a scale of its own if it is in at least one row in this many.
+/// A sparse feature gets its own scale if it appears in at least one of every `COMMON` rows.
 const COMMON: usize = 100;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scaling {
     /// The scale of a feature that is not in `features`.
     pub default_scale: f32,
-    /// The value of a bucket's feature.
+    /// The value of the indicator feature that marks which bucket a number falls in.
     pub bucket_value: f32,
-    /// In order of key.
+    /// The features that have their own scale, sorted by key.
     pub features: Vec<Numeric>,
 }
 
@@ -32,12 +34,12 @@ pub struct Numeric {
     pub key: u64,
     pub center: f32,
     pub scale: f32,
-    /// The least value of each bucket but the first. Empty for a feature with no buckets.
+    /// The lower bound of each bucket except the first. It is empty for a feature with no buckets.
     pub edges: Vec<f32>,
 }
 
 impl Scaling {
-    /// `sample` is some of the `rows` training rows.
+    /// Fits the scaling to `sample`, which is taken from a training set of `rows` rows.
     pub fn fit(schema: &Schema, sample: &Rows, rows: u64) -> Self {
         let mut columns: BTreeMap<u64, Vec<f32>> = BTreeMap::new();
         for (key, value) in sample.iter().flat_map(|row| row.valued()) {
@@ -69,7 +71,7 @@ impl Scaling {
 
         let features = common.into_iter().map(|(key, mut values)| {
             values.sort_by(f32::total_cmp);
-            // A row that lacks a feature has it at zero, which only scaling leaves in place.
+            // A missing feature counts as zero. Centering would shift that zero, so center only features in every row.
             if values.len() == sample.len() { Numeric::centered(key, &values) } else { Numeric::scaled(key, &values) }
         });
         let features = features.filter(|feature| feature.center != 0.0 || feature.scale != default_scale);
@@ -118,15 +120,15 @@ fn tame(value: f32, center: f32, scale: f32) -> f32 {
     if excess <= 0.0 { scaled } else { (LINEAR_RANGE + libm::log1pf(excess.min(f32::MAX))).copysign(scaled) }
 }
 
-/// Moments with the outer hundredth of each side pulled in, unless those values are all that varies.
+/// The mean and deviation after clamping the lowest and highest 1% of values, unless that would make all values equal.
 fn robust_moments(sorted: &[f32]) -> Moments {
     let outer = sorted.len() / 100;
     let (low, high) = (sorted[outer], sorted[sorted.len() - 1 - outer]);
     sorted.iter().map(|&value| if low < high { value.clamp(low, high) } else { value }).collect()
 }
 
-/// Cuts values into about `buckets` runs of equal size. A value that would fill a bucket has one to itself, and the
-/// others share the rest, so that a column of mostly zeros still tells its other values apart.
+/// Returns the boundaries of about `buckets` quantile buckets. A value that is frequent enough to fill a bucket gets
+/// its own, and the other values share the rest, so that a column of mostly zeros still tells its other values apart.
 fn edges(sorted: &[f32], buckets: usize) -> Vec<f32> {
     let runs = || sorted.chunk_by(|a, b| a == b);
     let is_heavy = |run: &[f32]| run.len() * buckets >= sorted.len();

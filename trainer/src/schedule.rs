@@ -1,8 +1,10 @@
 //! Which rows each step trains on. The answer depends only on the data, the seed and the settings (REPEAT), so any
 //! worker can start at any step.
 //!
-//! An epoch visits the data's pieces in a random order. A visit shuffles its piece and deals it out in equal shares,
-//! each with the same number of batches. A share is a synchronous worker's, or else it is a lease.
+//! The data is stored in pieces that each fit in memory (see `spill`), and an epoch visits the pieces in a random
+//! order. Each visit shuffles the piece and splits it into equal shares, all with the same number of batches. In
+//! synchronous training each worker takes one share of every visit. Otherwise, workers lease shares from the scheduler
+//! one at a time.
 
 use std::ops::Range;
 
@@ -13,7 +15,7 @@ use super::batch::Batch;
 use super::run::Run;
 use super::spill::Rows;
 
-/// An epoch is cut into about this many leases, if it has that many batches and no more pieces.
+/// The target number of leases in an epoch. There are fewer if it has fewer batches, and more if it has more pieces.
 const EPOCH_LEASES: u64 = 32;
 
 #[derive(Clone, Copy)]
@@ -26,7 +28,7 @@ pub struct Schedule<'a> {
 /// A worker's part of one visit to one piece.
 #[derive(Clone, Copy)]
 pub struct Share {
-    /// Counts visits through all epochs.
+    /// The number of the visit, counted across all epochs.
     visit: u64,
     piece: u64,
     index: usize,
@@ -34,7 +36,7 @@ pub struct Share {
 
 pub struct Step {
     pub batch: Batch,
-    /// If this step is the last of its share: that share's number, and all its rows.
+    /// If this step is the last of its share, the share's number and its total number of rows.
     pub completes: Option<(u64, usize)>,
 }
 
@@ -43,7 +45,7 @@ impl<'a> Schedule<'a> {
         let shares = if run.is_synchronous() {
             workers.into()
         } else {
-            // Not a function of the workers, so that a resumed run may have another number of them.
+            // This must not depend on the number of workers, so that a run can resume with a different number.
             let batches = run.train.rows.div_ceil(run.batch_size(1) as u64);
             (batches.min(EPOCH_LEASES) / run.train.pieces).max(1)
         };
@@ -68,7 +70,7 @@ impl<'a> Schedule<'a> {
         (rank.into()..self.share_count()).step_by(self.shares).map(move |number| self.share(number))
     }
 
-    /// Gives `take` the steps of `shares`, less the first `skipped`, for as long as it returns true.
+    /// Builds the steps of `shares`, except the first `skipped`, and passes each to `take` until that returns false.
     pub fn produce(
         &self,
         shares: impl IntoIterator<Item = Share>,

@@ -1,7 +1,7 @@
 //! Parsed rows in a temporary file, so that data is parsed once and shuffled without being held in memory.
 //!
-//! The file is a sequence of small blocks. Of n pieces, each takes every nth block, so a piece fits in memory and is
-//! still an even sample of the whole file, even of one that is sorted by label.
+//! The file is a sequence of small blocks, which are divided into pieces that each fit in memory. With n pieces, each
+//! piece takes every nth block, so it is an even sample of the whole file, even if the file is sorted by label.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -37,7 +37,7 @@ impl Spill {
         self.blocks_of(piece).map(|block| block.rows as usize).sum()
     }
 
-    /// Reads a piece into `rows`, in place of what that held.
+    /// Reads a piece into `rows`, replacing its contents.
     pub fn load(&self, piece: u64, rows: &mut Rows) -> Result<()> {
         rows.words.resize(self.blocks_of(piece).map(|block| block.bytes as usize / 4).sum(), 0);
         let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut rows.words);
@@ -109,7 +109,8 @@ fn temporary_file_failed() -> String {
     format!("cannot keep the parsed rows in {} (TMPDIR names another directory)", std::env::temp_dir().display())
 }
 
-/// Rows packed end to end: a label in two words, two counts, the keys of the ones, then keys with their values.
+/// Rows packed into 32-bit words. Each row has its label (two words), the number of features whose value is 1, the
+/// number of other features, the keys of the first kind, and then the keys and values of the second.
 #[derive(Default)]
 pub struct Rows {
     words: Vec<u32>,

@@ -1,4 +1,5 @@
-//! One worker's life on a cluster: declare the tables, resume, train, save, and at rank 0 test and fetch the model.
+//! What one worker does: it declares the tables, resumes from a checkpoint, trains and saves. Rank 0 then tests the
+//! model and fetches its parameters.
 
 use std::sync::mpsc;
 use std::thread;
@@ -34,13 +35,13 @@ pub struct Outcome {
     pub parameters: Option<Parameters>,
 }
 
-/// Does this worker's part of `run`, and leaves the job. Rank 0 brings back the parameters if `fetch` is set.
+/// Does this worker's part of `run`, and leaves the job. If `fetch` is set, rank 0 also returns the parameters.
 pub fn work(run: &Run, job: &Job, progress: &ProgressBar, fetch: bool) -> Result<Outcome> {
     let outcome = Worker::declare(run, job, progress).and_then(|worker| worker.work(fetch));
     if outcome.is_ok() {
         job.finish().wait()?;
     } else {
-        // The error that matters is the one being returned.
+        // Ignore a failure here, so that the original error is the one returned.
         job.abandon().wait().ok();
     }
     outcome
@@ -52,7 +53,7 @@ struct Worker<'a> {
     progress: &'a ProgressBar,
     schedule: Schedule<'a>,
     weights: Table,
-    /// The rows trained on, by number of share.
+    /// The number of rows trained on in each completed share, keyed by the share's number.
     done: Table,
     identity: Identity,
 }
@@ -84,7 +85,7 @@ impl<'a> Worker<'a> {
             rank < workers || !self.run.is_synchronous(),
             "rank {rank} has no share of a synchronous run of {workers} workers; only --consistency async takes more"
         );
-        // A worker that joins late must not be waited for by calls that all the others make together.
+        // Resuming and saving are collective calls, so a worker that joined after the initial ones takes no part.
         let checkpoints = self.run.checkpoints.checkpoint.as_deref().filter(|_| rank < workers);
         let resumed_from_step = checkpoints.map(|url| self.start_checkpoints(url)).transpose()?.flatten();
         let own_examples = if self.run.is_synchronous() {
@@ -123,10 +124,12 @@ impl<'a> Worker<'a> {
         Ok(resumed.map(|checkpoint| checkpoint.step))
     }
 
-    /// Trains on leased shares until all are done. One set of leases spans the epochs, so nobody idles between them.
+    /// Trains on leased shares until all are done. One set of leases covers all the epochs, so that no worker waits at
+    /// the end of an epoch.
     fn train_leases(&self) -> Result<u64> {
         let count = self.schedule.share_count();
-        // A set's size is fixed, so a run that is resumed for more epochs has a new set, and skips what is done.
+        // A set of leases has a fixed size, so a run that resumes with more epochs gets a new set. The `done` table
+        // tells it which shares to skip.
         let mut leases = self.job.leases(&format!("train-{count}"), count);
         let mut examples = 0;
         while let Some(number) = leases.next().wait()? {
@@ -137,8 +140,8 @@ impl<'a> Worker<'a> {
         Ok(examples)
     }
 
-    /// Takes the steps of `shares` after the first `skipped`, while another thread prepares their batches. Returns
-    /// the number of rows, once every push is acknowledged.
+    /// Runs the steps of `shares` after the first `skipped`, while another thread prepares their batches. Returns the
+    /// number of rows trained on, once every push is acknowledged.
     fn train(&self, shares: impl IntoIterator<Item = Share> + Send, skipped: u64) -> Result<u64> {
         let schedule = self.schedule;
         thread::scope(|scope| {
@@ -147,7 +150,8 @@ impl<'a> Worker<'a> {
             let mut examples = 0;
             let mut last_push: Option<Pending<()>> = None;
             for step in steps {
-                // The last push, its clock tick and this pull share one round trip.
+                // Pull before waiting for the previous push, so that the push, the step and the pull share a round
+                // trip.
                 let parameters = self.weights.pull(&step.batch.keys).wait();
                 last_push.take().map(|push| push.wait()).transpose()?;
                 last_push = Some(self.push(&step, &parameters?)?);

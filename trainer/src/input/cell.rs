@@ -18,9 +18,9 @@ pub enum Decimal {
     Comma,
 }
 
-/// A table's cell without its padding, and with one spelling for characters that Unicode can write in several ways.
+/// Trims a cell's whitespace, and applies Unicode NFKC normalization so that equivalent spellings are equal.
 pub fn clean(cell: &[u8]) -> Cow<'_, [u8]> {
-    // A quote that follows a space is not CSV's own quoting, so it is still here.
+    // The CSV parser does not treat a quote after a space as quoting, so remove such quotes here.
     let cell = match (cell.first(), cell.trim_ascii()) {
         (Some(b' '), [b'"', inner @ .., b'"']) => inner.trim_ascii(),
         (_, trimmed) => trimmed,
@@ -46,7 +46,7 @@ pub fn index(text: &[u8]) -> Option<u64> {
 /// The whole number that `text` starts with, and what follows it.
 #[inline]
 pub fn leading_index(text: &[u8]) -> Option<(u64, &[u8])> {
-    /// So many digits cannot overflow.
+    /// A number with at most this many digits cannot overflow a `u64`.
     const SAFE_DIGITS: usize = 19;
     let (mut sum, mut rest) = (0u64, text);
     while let [digit @ b'0'..=b'9', after @ ..] = rest {
@@ -94,7 +94,7 @@ pub fn resembles_number(text: &[u8]) -> bool {
     [Decimal::Point, Decimal::Comma].into_iter().any(|decimal| number(text, Some(decimal)).is_some())
 }
 
-/// The form in which column names are compared: letter case, and spaces or hyphens for underscores, do not matter.
+/// Normalizes a column name for comparison: it is made lowercase, and spaces and hyphens become underscores.
 pub fn fold_name(name: &str) -> String {
     name.trim().to_lowercase().replace([' ', '-'], "_")
 }

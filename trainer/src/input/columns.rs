@@ -113,7 +113,8 @@ impl Columns {
         Ok(Self { named: layout.header.is_some(), decimal: args.decimal, columns })
     }
 
-    /// Where each column that is needed stands in another file: found by name if both have a header, else by position.
+    /// Finds the position of each needed column in a file: by name if both it and the training file have a header, and
+    /// otherwise by position. The label is needed only if `labelled`.
     pub fn locate(&self, layout: &Layout, labelled: bool) -> Result<Vec<(usize, &Column)>> {
         let needed = |column: &Column| column.is_feature() || (labelled && column.role == ColumnRole::Label);
         if let Some(header) = layout.header.as_ref().filter(|_| self.named) {
@@ -172,7 +173,8 @@ fn default_label(layout: &Layout, folded: &[String], roles: &[Option<ColumnRole>
     }
 }
 
-/// A few words among numbers leave a column numeric, so that reading it reports them as the mistakes they likely are.
+/// Guesses a column's role from the sample. A column of numbers with a few words in it is still numeric, so that
+/// reading reports those words, which are probably mistakes.
 fn infer_role(layout: &Layout, position: usize, name: &str) -> ColumnRole {
     // pandas and R write the row numbers under an empty name.
     if name.is_empty() {

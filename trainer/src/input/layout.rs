@@ -14,14 +14,14 @@ const SEPARATOR_LINES: usize = 200;
 pub struct Layout {
     pub file: String,
     pub separator: u8,
-    /// Cells in a row, less an empty one after a trailing separator.
+    /// The number of cells in a row, not counting the empty cell after a trailing separator.
     pub width: usize,
-    /// Cells in a row, that one included.
+    /// The number of cells in a row, counting the empty cell after a trailing separator.
     pub found_width: usize,
     pub header: Option<Vec<String>>,
-    /// Lines up to this one hold titles and the header.
+    /// The number of lines before the data, which hold any titles and the header.
     pub preamble_lines: u64,
-    /// The lines above the table that are passed over.
+    /// The line numbers of the titles above the table, which are skipped.
     pub titles: Vec<u64>,
     /// The first rows of data.
     pub rows: Vec<Record>,
@@ -33,7 +33,8 @@ pub struct Record {
 }
 
 impl Layout {
-    /// `tabs` and `header` are the user's word on the file. A header would hold `known_names`, which are folded.
+    /// Detects the layout from the start of a file. `tabs` and `header` come from the user's flags, and override
+    /// detection. `known_names` are column names, normalized by `fold_name`, that identify a row as the header.
     pub fn detect(sample: &Sample, tabs: bool, header: Option<bool>, known_names: &BTreeSet<String>) -> Result<Self> {
         let separator = if tabs { b'\t' } else { separator(sample) };
         let mut rows = records(sample, separator, usual_width(sample, separator).0)?;
@@ -45,7 +46,7 @@ impl Layout {
         let mut start = rows.iter().position(|row| !is_title(row, width)).unwrap_or(0);
         let has_header = header.unwrap_or_else(|| is_header(&rows[start], &rows[start + 1..], known_names));
         if !has_header {
-            // With no header to mark where the table starts, only a lone cell is surely not one of its rows.
+            // Without a header to mark the table's start, only a short line with a single value is surely a title.
             start = rows[..start].iter().take_while(|row| row.filled().count() == 1 && row.cells.len() < width).count();
         }
         let titles = rows.drain(..start).map(|title| title.line).collect();
@@ -63,7 +64,8 @@ impl Layout {
         Ok(Self { file: sample.name.clone(), separator, width, found_width, header, preamble_lines, titles, rows })
     }
 
-    /// The sample's values in one column, each with its line. Rows of a wrong width are left for reading to report.
+    /// The sample's non-missing values in one column, each with its line number. Rows of the wrong width are skipped
+    /// here, and reported when the file is read.
     pub fn cells(&self, position: usize) -> impl Iterator<Item = (u64, &[u8])> {
         let rows = self.rows.iter().filter(|row| (self.width..=self.found_width).contains(&row.cells.len()));
         rows.map(move |row| (row.line, &row.cells[position][..])).filter(|(_, cell)| !is_missing(cell))
@@ -76,7 +78,8 @@ impl Record {
     }
 }
 
-/// The separator that gives the most lines one width. A comma loses a tie, since decimal commas are as regular.
+/// Picks the separator that splits the most lines into the same number of cells. A comma loses a tie with a semicolon
+/// or a tab, because decimal commas can be just as regular.
 fn separator(sample: &Sample) -> u8 {
     let score = |&separator: &u8| match usual_width(sample, separator) {
         (0 | 1, _) => (0, separator == b','),
@@ -93,7 +96,7 @@ fn usual_width(sample: &Sample, separator: u8) -> (usize, usize) {
     }))
 }
 
-/// The most common value, the greatest of equals, and its count.
+/// Returns the most common value and its count. The greater value wins a tie.
 fn most_common(values: impl Iterator<Item = usize>) -> (usize, usize) {
     let mut counts = BTreeMap::new();
     values.for_each(|value| *counts.entry(value).or_insert(0) += 1);
@@ -123,8 +126,8 @@ fn is_title(row: &Record, width: usize) -> bool {
     starts_with_text && filled <= 2 && filled < width && (row.cells.len() < width || 2 * filled < width)
 }
 
-/// A header holds a name that we know, or has text above a column of numbers. In a table of text alone, it is a row
-/// that shares no value with those below it.
+/// Whether `first` is a header: it contains a known column name, or has text above a column of numbers, or is all text
+/// and shares no value with the rows below it.
 fn is_header(first: &Record, rest: &[Record], known_names: &BTreeSet<String>) -> bool {
     let is_text = |cell: &[u8]| !is_missing(cell) && !resembles_number(cell);
     let below = |position: usize| rest.iter().filter_map(move |row| row.cells.get(position));

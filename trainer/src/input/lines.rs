@@ -132,7 +132,7 @@ impl Sample {
     }
 }
 
-/// Where something is in a data file. A column is a table's cell, or a character of a sparse row, counted from 1.
+/// A position in a data file, for messages. `column` counts from 1: cells in a table, or bytes in a sparse row.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
     pub file: &'a str,

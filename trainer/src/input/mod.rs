@@ -1,4 +1,5 @@
-//! Reads data files of every format as one kind of [`Row`], and says where a file is wrong. No row is ever skipped.
+//! Reads data files of every supported format into [`Row`]s. A malformed row is never skipped: it is an error that
+//! gives its position in the file.
 
 pub mod cell;
 mod columns;
@@ -24,14 +25,15 @@ use crate::WrongCall;
 
 /// An open data file.
 pub struct Source {
-    /// Unknown if no line tells, as when each holds one word.
+    /// `None` if the format could not be detected, as when each line holds a single word.
     format: Option<Format>,
     header: Option<bool>,
     sample: Sample,
     lines: Lines,
 }
 
-/// What the first training file says about all the files that a model will meet.
+/// The structure of the data. It is inferred from the first training file, and applies to every file that is used with
+/// the model.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Schema {
@@ -43,7 +45,8 @@ pub enum Schema {
 /// The features of one example. A key is a sparse format's index, or a hash of a table's column and cell.
 #[derive(Default)]
 pub struct Row {
-    /// Features whose value is 1. They are most of most data, and take less room and work this way.
+    /// The keys of the features whose value is 1. These are the majority in most data, so omitting the value saves
+    /// memory and time.
     pub ones: Vec<u64>,
     pub valued: Vec<(u64, f32)>,
 }
@@ -108,7 +111,8 @@ impl Source {
         }
     }
 
-    /// Gives each row to `visit`, in order. Unless `labelled`, rows need no labels, and those given are meaningless.
+    /// Calls `visit` for each row, in order. If `labelled` is false, rows need no labels, and `visit` must ignore the
+    /// label that it is passed.
     pub fn read(
         self,
         schema: &Schema,

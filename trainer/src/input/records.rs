@@ -8,7 +8,7 @@ use csv_core::{ReadRecordResult, ReaderBuilder};
 use super::cell;
 use super::lines::{Lines, MAX_ROW_BYTES, Place};
 
-/// The records of a file, less blank lines, rows of bare separators and comments.
+/// The records of a file, without blank lines, comments and rows that hold only separators.
 pub struct Records {
     lines: Lines,
     separator: u8,
@@ -41,7 +41,8 @@ impl Records {
 
     /// Moves to the next record, or returns false at the end of the file.
     ///
-    /// A line that starts with `#` is a comment, unless text follows at once and it has a row's `width`: `#ff0000,1`.
+    /// A line that starts with `#` is a comment, unless no space follows the `#` and the line has at least `width`
+    /// cells, as in `#ff0000,1`.
     pub fn advance(&mut self, width: usize) -> Result<bool> {
         while self.lines.advance()? {
             let line = self.lines.line().trim_ascii_start();
@@ -54,7 +55,7 @@ impl Records {
                 continue;
             }
             self.line = self.lines.number();
-            // Folding, unlike stopping at the first find, is vectorised.
+            // The compiler vectorizes `fold`, but not `all`, which exits early.
             let is_plain = |byte: u8| (byte.is_ascii_graphic() & (byte != b'"')) | (byte == self.separator);
             self.plain = self.lines.line().iter().fold(true, |plain, &byte| plain & is_plain(byte));
             let has_content = if self.plain { self.split_plain() } else { self.split()? };

@@ -9,11 +9,11 @@ use super::{Format, Label, Row};
 /// How many lines vote on a file's format.
 const VOTERS: usize = 200;
 
-/// The format that most of the sample's lines are in, if any of them tells.
+/// Returns the format that most of the sample's lines are in, or `None` if no line shows a format.
 pub fn detect(sample: &Sample) -> Option<Format> {
     let votes: Vec<Format> = sample.content().take(VOTERS).filter_map(vote).collect();
     let count = |format| votes.iter().filter(|&&vote| vote == format).count();
-    // Of equals, the last wins.
+    // In a tie, the format that is later in this list wins.
     let candidates = [Format::Csv, Format::Dummy, Format::Libffm, Format::Libsvm];
     candidates.into_iter().max_by_key(|&format| count(format)).filter(|_| !votes.is_empty())
 }
@@ -26,14 +26,14 @@ fn vote(line: &[u8]) -> Option<Format> {
     if has_separator(first) {
         return Some(Format::Csv);
     }
-    // A bare label could be in any format, and a bare `index:value` is a row to predict.
+    // A label alone fits any format. If the first word is `index:value`, the row has no label and that is a feature.
     let features: Vec<&[u8]> = Some(first).filter(|word| word.contains(&b':')).into_iter().chain(words).collect();
     if features.is_empty() {
         return None;
     }
     let mostly = |format| 2 * features.iter().filter(|word| feature(word, format).is_some()).count() > features.len();
     let indexed = [Format::Libsvm, Format::Libffm].into_iter().find(|&format| mostly(format));
-    // One tab may follow the label, but whole numbers with tabs between them all are a table's cells.
+    // The dummy format may have one tab after the label. Integers that are all separated by tabs are a TSV row.
     let tabs = memchr::memchr_iter(b'\t', line).count();
     let listed = tabs < features.len().min(2) && features.iter().all(|word| index(word).is_some());
     indexed.or(listed.then_some(Format::Dummy)).or(has_separator(line).then_some(Format::Csv))

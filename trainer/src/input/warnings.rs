@@ -1,4 +1,4 @@
-//! Cells that are valid as they stand, but may not mean what their writer meant. Each is worth a warning.
+//! Warnings about cells that are valid, but may not mean what their author intended.
 
 use foldhash::HashMap;
 
@@ -7,12 +7,13 @@ use super::columns::{ColumnRole, Columns};
 use super::layout::Layout;
 use super::lines::Place;
 
-/// A column with more values than this holds identifiers or free text, where near twins are ordinary.
+/// A column with more distinct values than this holds identifiers or free text, where values that differ only in case
+/// or a final period are normal.
 const MAX_KEYWORDS: usize = 100;
 
 /// At most one warning for each column, judged from the start of the file.
 pub fn about<'a>(layout: &'a Layout, columns: &'a Columns) -> impl Iterator<Item = String> + 'a {
-    // Spreadsheets separate with semicolons in the countries that write 1.234 for a thousand and more.
+    // Spreadsheets use semicolons as separators in the locales that write 1234 as 1.234.
     let points_may_group = layout.separator == b';' && columns.decimal.is_none();
     columns.columns.iter().enumerate().filter_map(move |(position, column)| {
         let cells = layout.cells(position);

@@ -7,13 +7,14 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use paramesh_messages::Result;
 
+/// A function that validates the bytes of a read, for [`Storage::read_checked`].
 pub type Check = Box<dyn FnOnce(&[u8]) -> Result<()> + Send>;
 
-/// A place for checkpoints. Paths are relative to its URL, and every error names the file.
+/// A directory or bucket that holds checkpoints. Paths are relative to its URL, and every error names the file.
 pub trait Storage {
-    /// The directories at the top. There are none if the place itself does not exist.
+    /// Lists the top-level directories. The list is empty if the storage's own directory does not exist.
     fn directories(&self) -> LocalBoxFuture<'static, Result<Vec<String>>>;
-    /// `None` if there is no such file.
+    /// Returns a file's size and version, or `None` if it does not exist.
     fn stat(&self, path: &str) -> LocalBoxFuture<'static, Result<Option<FileStat>>>;
 
     fn size(&self, path: &str) -> LocalBoxFuture<'static, Result<Option<u64>>> {
@@ -21,31 +22,33 @@ pub trait Storage {
         Box::pin(async { Ok(stat.await?.map(|stat| stat.bytes)) })
     }
 
-    /// The URL that this one stands for, if it is a link.
+    /// If this storage's directory is a symbolic link, returns its target.
     fn link_target(&self) -> LocalBoxFuture<'static, Result<Option<String>>> {
         Box::pin(std::future::ready(Ok(None)))
     }
     fn read(&self, path: &str, range: Range<u64>) -> LocalBoxFuture<'static, Result<Bytes>>;
 
-    /// The same, unless `check` refuses the bytes. Where there are other threads, one of them starts on both at once.
+    /// Like `read`, but fails if `check` rejects the bytes. An implementation with background threads starts the read
+    /// immediately, and runs the check there too.
     fn read_checked(&self, path: &str, range: Range<u64>, check: Check) -> LocalBoxFuture<'static, Result<Bytes>> {
         let read = self.read(path, range);
         Box::pin(async { read.await.and_then(|bytes| check(&bytes).map(|()| bytes)) })
     }
 
     fn create(&self, path: &str) -> Box<dyn FileWriter>;
-    /// Succeeds if there is no such file.
+    /// Removes a file. It also succeeds if the file does not exist.
     fn remove_file(&self, path: &str) -> LocalBoxFuture<'static, Result<()>>;
     fn remove_directory(&self, directory: &str) -> LocalBoxFuture<'static, Result<()>>;
 }
 
 pub struct FileStat {
     pub bytes: u64,
-    /// It changes whenever the file is written to or replaced.
+    /// An opaque value, such as an ETag, that changes whenever the file is written to or replaced.
     pub version: String,
 }
 
-/// A file that becomes visible, whole and durable, when it is finished, and never if it is dropped.
+/// A file that is being written. `finish` makes it visible atomically and durably. If the writer is dropped before
+/// that, the file never appears.
 pub trait FileWriter {
     fn write(&mut self, bytes: Bytes) -> LocalBoxFuture<'_, Result<()>>;
     fn finish(self: Box<Self>) -> LocalBoxFuture<'static, Result<()>>;

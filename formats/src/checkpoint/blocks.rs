@@ -1,4 +1,4 @@
-//! One shard's file: blocks in any order, then an index of them.
+//! The file that each shard writes for a checkpoint: a header, then blocks in any order, then an index of the blocks.
 
 use paramesh_messages::{Blob, FileEntry, PartitionId, Result, Section, sections};
 
@@ -8,15 +8,18 @@ pub const FILE_HEADER: &[u8; 16] = b"PMBLOCKS\x01\0\0\0\0\0\0\0";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BlockKind {
-    /// The partition is stored whole.
+    /// Marks a partition as stored in full.
     Full = 1,
-    /// The partition is stored as its changes since the base.
+    /// Marks a partition as stored as its changes since the base checkpoint.
     Delta = 2,
-    /// Its keys are a table's counts of updates and of operations on all of it, and the partition's step.
+    /// Three counters, stored in place of keys: a table's number of updates, its number of whole-table operations, and
+    /// the partition's step.
     Progress = 3,
+    /// Keys that were removed since the base checkpoint.
     Removed = 4,
+    /// Keys with their weights and optimizer state.
     Rows = 5,
-    /// One period of a table's counter.
+    /// For a table with a `min_count`, one period's counts of pushes to keys that have no row yet.
     Counts = 6,
 }
 
@@ -30,7 +33,7 @@ impl BlockKind {
 pub struct Block {
     pub partition: PartitionId,
     pub kind: BlockKind,
-    /// One section.
+    /// The block's contents, which are exactly one [`Section`].
     pub blob: Blob,
 }
 

@@ -1,5 +1,5 @@
-//! The directory at a checkpoint URL: naming new checkpoints, finding the newest, and pruning old ones.
-//! Whatever in it is not named like a checkpoint is left alone, and so are the checkpoints of other jobs.
+//! The directory at a checkpoint URL: naming new checkpoints, finding the newest, and pruning old ones. Entries that
+//! are not named like a checkpoint are left alone, and so are the checkpoints of other jobs.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -14,26 +14,29 @@ pub fn join(url: &str, path: &str) -> String {
     format!("{}/{path}", url.trim_end_matches('/'))
 }
 
-/// The number in `checkpoint-00000012-9f3a51c0`. The random part keeps a new attempt clear of an earlier one's files.
+/// Parses the sequence number from a name such as `checkpoint-00000012-9f3a51c0`. The random suffix keeps a new attempt
+/// from colliding with the files of an earlier one.
 pub(super) fn number_of(name: &str) -> Option<u64> {
     let (number, random) = name.strip_prefix("checkpoint-")?.split_once('-')?;
     number.parse().ok().filter(|_| random.len() == 8 && random.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
-/// One checkpoint.
+/// Where one checkpoint is stored.
 pub struct Location {
     pub storage: Rc<dyn Storage>,
     /// The URL of the directory that holds it.
     pub url: String,
     pub name: String,
-    /// The job that saved it, if it was chosen for another job that has no checkpoint of its own there.
+    /// The job that saved it, if that is not the requesting job. This happens when the requesting job has no checkpoint
+    /// of its own in the directory.
     pub other_job: Option<String>,
 }
 
-/// The checkpoint that `url` names or, if it names a directory of them, the newest complete one.
+/// Finds the checkpoint that `url` names. If `url` is a directory of checkpoints, it finds the newest complete one.
 ///
-/// A `job` gets the newest of its own, and another job's only if it has none. If it `is_resuming` from a URL that names
-/// one checkpoint, it gets the newest that it has saved to that URL since.
+/// If `job` is given, that job's checkpoints are preferred, and another job's is chosen only if it has none. If
+/// `is_resuming` and `url` names one checkpoint, the newest that the job has since saved to that URL is chosen instead,
+/// if there is one.
 pub async fn locate(
     open: impl Fn(&str) -> Result<Rc<dyn Storage>>,
     url: &str,
@@ -54,14 +57,15 @@ pub async fn locate(
 pub struct Directory {
     pub storage: Rc<dyn Storage>,
     pub url: String,
-    /// The checkpoint in it that the user's URL named, if it named one. New checkpoints then go beside that one.
+    /// If the user's URL named a single checkpoint, its name. New checkpoints are then saved next to it.
     named: Option<String>,
-    /// Its checkpoints as of the last listing, complete or not, the oldest first.
+    /// The names of its checkpoints at the last listing, oldest first, including incomplete ones.
     names: Vec<String>,
 }
 
 impl Directory {
-    /// The directory at `url` or, if `url` names one checkpoint, the directory that holds it and its bases.
+    /// Opens the directory at `url`. If `url` names one checkpoint, it opens the parent directory, which also holds
+    /// that checkpoint's bases.
     pub async fn open(open: impl Fn(&str) -> Result<Rc<dyn Storage>>, url: &str) -> Result<Directory> {
         let (url, storage) = (url.trim_end_matches('/'), open(url)?);
         let has_such_a_name = url.rsplit_once('/').is_some_and(|(_, name)| number_of(name).is_some());
@@ -71,7 +75,7 @@ impl Directory {
         let target = storage.link_target().await?;
         let (parent, name) = match target.as_deref().unwrap_or(url).rsplit_once('/') {
             Some(("", name)) => ("/", name),
-            // The top of a bucket has no parent, and is a checkpoint with no name.
+            // The root of a bucket has no parent, so a checkpoint there gets an empty name.
             Some((parent, name)) if !parent.ends_with('/') => (parent, name),
             _ => (url, ""),
         };
@@ -85,7 +89,7 @@ impl Directory {
         Ok(())
     }
 
-    /// What the checkpoints that `job` saves here are marked with.
+    /// The owner record to write into the checkpoints that `job` saves here.
     pub fn owner(&self, job: &str) -> Owner {
         Owner::new(job, self.named.clone())
     }
@@ -99,7 +103,7 @@ impl Directory {
         Ok(self.storage.size(&manifest_path(name)).await?.is_some())
     }
 
-    /// The newest complete checkpoint for `job`, and the job that saved it if that is another.
+    /// Returns the name of the newest complete checkpoint for `job` and, if another job saved it, that job's name.
     async fn newest(&self, job: Option<&str>) -> Result<Option<(String, Option<String>)>> {
         let (url, mut foreign) = (&self.url, None::<(&String, Option<String>)>);
         for name in self.names.iter().rev() {
@@ -122,20 +126,21 @@ impl Directory {
         Ok(foreign.map(|(name, other)| (name.clone(), other)))
     }
 
-    /// Removes those of `job`'s checkpoints that were never completed and, with `keep`, all but that many and their
-    /// bases. `newest` is the one that it has just saved. Returns the name of another job that saves here, if it sees one.
+    /// Removes `job`'s incomplete checkpoints. If `keep` is given, it also removes the complete ones, except the newest
+    /// `keep` and their bases. `newest` is the checkpoint that the job has just saved. Returns the name of another job
+    /// that saves here, if it finds one.
     pub async fn prune(&self, job: &str, newest: &str, keep: Option<usize>) -> Result<Option<String>> {
         let (mut kept, mut needed, mut other_job) = (0, BTreeSet::new(), None);
-        // The newest go first, so that a checkpoint is never left without its base.
+        // Go from newest to oldest, so that a delta is always removed before its base.
         for (age, name) in self.names.iter().rev().enumerate() {
             let is_complete = self.is_complete(name).await?;
-            // Where none is to be removed, only the last few are read, which is enough to notice another job.
+            // If all complete checkpoints are kept, read only the newest two, which is enough to notice another job.
             if is_complete && keep.is_none() && age > 1 {
                 continue;
             }
-            // One whose owner cannot be read may be anybody's.
+            // A checkpoint whose owner cannot be read may belong to another job, so leave it.
             let Ok(stored) = Owner::read(&*self.storage, &self.url, name).await else { continue };
-            // Another job may have made its directory, and be about to write its name there.
+            // Another job may have just created this directory, and not yet written its owner file.
             let may_be_starting = stored.is_none() && !is_complete && number_of(name) >= number_of(newest);
             if may_be_starting || !self.owner(job).owns(stored.as_ref()) {
                 other_job = other_job.or(stored.map(|stored| stored.job).filter(|other| other != job));

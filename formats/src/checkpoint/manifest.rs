@@ -1,4 +1,4 @@
-//! The manifest, which is written last: a checkpoint exists once it has one.
+//! The manifest, which describes a checkpoint. It is written last, so a checkpoint is complete once it has one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ use crate::Storage;
 
 const FORMAT: &str = "paramesh-checkpoint";
 const VERSION: u32 = 1;
-/// Steps and counts of updates are below this, so that counting on from them cannot overflow.
+/// Stored steps and update counts must be below this, so that incrementing them after a load cannot overflow.
 pub(super) const COUNT_LIMIT: u64 = 1 << 62;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -30,9 +30,10 @@ pub struct Manifest {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StoredTable {
-    /// What its blocks are tagged with.
+    /// The id that the checkpoint's blocks use for this table.
     pub id: TableId,
-    /// Its rows are in the order of an index with this salt, and load fastest into one.
+    /// The hash salt of the index that the rows were saved from. They are stored in that index's order, so they load
+    /// fastest into an index with the same salt.
     pub salt: u64,
     pub declared: Declaration,
 }
@@ -48,12 +49,12 @@ pub struct StoredLeaseSet {
     pub held: Vec<(Member, u64)>,
     #[serde(default)]
     pub resting: Vec<Member>,
-    /// The highest clock at which a piece was done.
+    /// The highest worker clock at which a piece was completed.
     #[serde(default)]
     pub clock: Step,
 }
 
-/// The checksum covers the text of `checkpoint` as it stands in the file.
+/// The outer JSON object of `manifest.json`. The checksum covers the exact text of `checkpoint` in the file.
 #[derive(Serialize, Deserialize)]
 struct Sealed<'a> {
     format: &'a str,
@@ -122,7 +123,7 @@ impl Manifest {
         if sound { Ok(manifest) } else { Err("its step, partitions, tables, bases or files are out of range".into()) }
     }
 
-    /// The size of its own files, without those of its bases.
+    /// The size of this checkpoint's own files, excluding those of its bases.
     pub fn bytes(&self) -> u64 {
         self.files.iter().fold(0, |sum, file| file.bytes.saturating_add(sum))
     }

@@ -1,5 +1,5 @@
-//! Which job a checkpoint belongs to. The file that says so is written before any other, so that it is known of an
-//! unfinished checkpoint too.
+//! The file `owner.json`, which records the job that a checkpoint belongs to. It is written before any other file, so
+//! that the owner of an incomplete checkpoint is known too.
 
 use paramesh_messages::Result;
 use serde::{Deserialize, Serialize};
@@ -9,14 +9,14 @@ use crate::Storage;
 
 const VERSION: u32 = 1;
 const OWNER_FILE: &str = "owner.json";
-/// A job's name and a directory's name take far less.
+/// The most that is read of an owner file. A valid one holds only two names, and is far smaller.
 const MAX_BYTES: u64 = 16 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     version: u32,
     pub job: String,
-    /// The checkpoint that the job was given as its URL, if it was given one rather than a directory.
+    /// If the job's checkpoint URL named a single checkpoint instead of a directory, that checkpoint's name.
     pub follows: Option<String>,
 }
 
@@ -31,7 +31,7 @@ impl Owner {
         file.finish().await
     }
 
-    /// `None` if checkpoint `name` has no such file.
+    /// Reads the owner of the checkpoint `name`. Returns `None` if it has no owner file.
     pub async fn read(storage: &dyn Storage, url: &str, name: &str) -> Result<Option<Owner>> {
         let path = format!("{name}/{OWNER_FILE}");
         let Some(size) = storage.size(&path).await? else { return Ok(None) };
@@ -45,8 +45,9 @@ impl Owner {
         }
     }
 
-    /// Whether a checkpoint with the owner `stored` is this one's to resume from and to remove. One that names no job is
-    /// any job's. A job that was given one checkpoint as its URL has only those that it has saved after that one.
+    /// Whether this owner may resume from and remove a checkpoint whose owner record is `stored`. A checkpoint with no
+    /// record belongs to any job. But if this job's URL named a single checkpoint, it owns only those that it saved as
+    /// successors of that one.
     pub(super) fn owns(&self, stored: Option<&Owner>) -> bool {
         let follows = stored.and_then(|stored| stored.follows.as_ref());
         stored.is_none_or(|stored| stored.job == self.job)

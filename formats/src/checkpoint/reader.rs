@@ -1,4 +1,4 @@
-//! Reads a checkpoint and its bases, checking every byte that it hands out.
+//! Reads a checkpoint and the bases that it is a delta on. All the data that it returns is verified against checksums.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,14 +13,14 @@ use super::blocks::{Block, BlockKind, FILE_HEADER, IndexEntry};
 use super::manifest::{COUNT_LIMIT, Manifest, StoredTable, damaged};
 use crate::Storage;
 
-/// Blocks are read together, up to this many bytes, if the gaps between them are small.
+/// Nearby blocks are fetched in one read of about this size at most, if the gaps between them are under `GAP_BYTES`.
 const READ_BYTES: u64 = 3 << 20;
 const GAP_BYTES: u64 = 64 << 10;
 const READS_AHEAD: usize = 8;
-/// A group of partitions has about this many bytes of a table, unless one partition has more.
+/// The target size in memory of one table's rows in a group of partitions. A partition is never split between groups.
 const GROUP_BYTES: usize = 64 << 20;
 
-/// Some of a table's rows, in the order of their keys as signed numbers.
+/// Some of a table's rows, sorted by key as signed integers.
 #[derive(Default)]
 pub struct StoredRows {
     pub keys: Vec<u64>,
@@ -33,7 +33,8 @@ pub struct CheckpointReader {
     pub manifest: Manifest,
     storage: Rc<dyn Storage>,
     url: String,
-    /// Oldest first, each with the blocks that no later whole copy of their partition replaces.
+    /// The path and index of each file, oldest checkpoint first. An index omits the blocks of any partition that a
+    /// later checkpoint stores in full.
     files: Vec<(String, Vec<IndexEntry>)>,
 }
 
@@ -89,7 +90,7 @@ impl CheckpointReader {
         if sound && end == file.index_offset { Ok(index) } else { damaged("its index is out of range") }
     }
 
-    /// A reader for each checkpoint of the chain alone, the oldest first.
+    /// Splits the chain of bases and deltas into one reader for each checkpoint, oldest first.
     pub fn links(&self) -> impl Iterator<Item = CheckpointReader> {
         let links = self.files.chunk_by(|(left, _), (right, _)| left.split('/').next() == right.split('/').next());
         links.map(|files| CheckpointReader {
@@ -100,7 +101,8 @@ impl CheckpointReader {
         })
     }
 
-    /// How many rows the blocks hold. A row that a delta changed or removed counts too.
+    /// Counts the stored rows of each wanted partition and table. It is an upper bound, because rows that a later delta
+    /// replaces or removes are counted too.
     pub fn row_counts(&self, wanted: impl Fn(PartitionId, TableId) -> bool) -> BTreeMap<(PartitionId, TableId), usize> {
         let mut counts = BTreeMap::new();
         for entry in self.files.iter().flat_map(|(_, index)| index).filter(|entry| entry.kind == BlockKind::Rows as u32)
@@ -113,7 +115,7 @@ impl CheckpointReader {
         counts
     }
 
-    /// The wanted blocks, in the order in which they apply.
+    /// Streams the wanted blocks, in the order in which they must be applied.
     pub fn blocks(&self, wanted: impl Fn(PartitionId, TableId) -> bool) -> LocalBoxStream<'_, Result<Vec<Block>>> {
         let mut reads: Vec<(&str, Vec<IndexEntry>)> = Vec::new();
         for (path, index) in &self.files {
@@ -150,12 +152,13 @@ impl CheckpointReader {
         starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
     }
 
-    /// The first `floats` of the weights and state of each row of `table` in a group of partitions, with the deltas
-    /// applied and the expired rows left out.
+    /// Reads the rows of `table` in a group of partitions, with deltas applied and expired rows left out. It returns
+    /// the first `floats` values of each row, which has its weights and then its optimizer state.
     pub async fn rows(&self, table: &StoredTable, group: Range<u32>, floats: usize) -> Result<StoredRows> {
         const REMOVED: usize = usize::MAX;
         let (layout, partitions) = (table.declared.layout(), self.manifest.partitions as usize);
-        // Each version of a row, with where its values are and the step in which it was written.
+        // `versions` has an entry for each stored version of a row: its key, its offset in `values`, and the step in
+        // which it was written.
         let (mut versions, mut values, mut rows) = (Vec::new(), Vec::new(), StoredRows::default());
         let mut steps = vec![0; partitions];
         let mut batches = self.blocks(|partition, id| id == table.id && group.contains(&partition.0));
@@ -192,7 +195,8 @@ impl CheckpointReader {
         Ok(rows)
     }
 
-    /// The read starts at once, and not when the future is first polled, so that it overlaps the work on earlier ones.
+    /// Reads and verifies a run of blocks from one file. The read starts at once, not when the future is first polled,
+    /// so that it overlaps the processing of earlier blocks.
     fn read_blocks(&self, path: &str, entries: Vec<IndexEntry>) -> impl Future<Output = Result<Vec<Block>>> {
         let (start, last, entries) = (entries[0].offset, entries[entries.len() - 1], Arc::<[_]>::from(entries));
         let range = move |entry: &IndexEntry| {
@@ -217,7 +221,7 @@ impl CheckpointReader {
         }
     }
 
-    /// `None` unless `blob` is what its entry and the manifest say.
+    /// Builds a block from `blob`. Returns `None` if it is inconsistent with its index entry or with the manifest.
     fn block(&self, entry: &IndexEntry, blob: Blob) -> Option<Block> {
         let kind = BlockKind::from_code(entry.kind)?;
         let section = sections(&blob).next().filter(|section| section.table.0 == entry.table)?;

@@ -1,4 +1,5 @@
-//! `paramesh launch`: runs whatever another launcher's convention makes of this process.
+//! `paramesh launch`: runs this process as the scheduler, a server or a worker, in the role that an external launcher
+//! such as torchrun or Slurm has assigned to it.
 
 use std::ffi::OsString;
 use std::net::{SocketAddr, UdpSocket};
@@ -25,9 +26,10 @@ use super::options::{ClusterArgs, HTTP_OFF, WorkerLoss, with_http};
 use super::signals::{Signals, Stop, block_on};
 use super::{CommandFailed, WrongCall, paddle, print};
 
-/// How long a process whose worker is done waits for the scheduler to say whether the job still needs it.
+/// After its worker has exited, how long this process waits for the scheduler to say whether that worker ever joined.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// How long a process that has to go waits for its scheduler to end the job, and again for the nodes to hear of that.
+/// When this process must exit, how long it waits for its scheduler to end the job. It then waits up to this long again
+/// for the nodes to be told.
 const FAREWELL: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
@@ -80,7 +82,7 @@ pub struct LaunchArgs {
     command: Vec<OsString>,
 }
 
-/// Gives a second dash to the flags that TensorFlowOnYARN writes with one.
+/// Rewrites TensorFlowOnYARN's single-dash flags, such as `-cs`, with two dashes, so that clap accepts them.
 pub fn with_two_dashes(mut args: Vec<OsString>) -> Vec<OsString> {
     let flags = args.iter_mut().skip_while(|arg| *arg != "launch").take_while(|arg| *arg != "--");
     for flag in flags {
@@ -131,7 +133,8 @@ impl LaunchArgs {
         let http = self.http.clone().unwrap_or_else(|| match assignment.role {
             LaunchRole::Scheduler { http_port: Some(0) } => HTTP_OFF.into(),
             LaunchRole::Scheduler { http_port: Some(port) } => join("127.0.0.1", port),
-            // Jobs that share a machine have been given different ports, and must not meet on this one.
+            // Jobs that share a machine have different scheduler ports. Only the one on the default port gets the
+            // default HTTP port, so that they do not collide.
             _ => join("127.0.0.1", if port == 7400 { 7401 } else { 0 }),
         });
         let scheduler = with_http(builder, &http).start()?;
@@ -139,13 +142,13 @@ impl LaunchArgs {
         Ok((scheduler, http))
     }
 
-    /// The first shard takes `port`, and the others take free ones.
+    /// Starts a server. Its first shard listens on `port`, and the others on free ports.
     fn start_server(&self, assignment: &Assignment, scheduler: &str, host: &str, port: u16) -> Result<Controller> {
         let host = self.advertise.as_deref().unwrap_or(host);
         let listen = (0..self.threads).map(|shard| listening(host, if shard == 0 { port } else { 0 }));
         let mut config = ServerConfig::new(scheduler).job_name(&self.cluster.job).listen(listen).advertise(host);
         config = config.drain_timeout(self.drain_timeout).connect_timeout(self.cluster.formation_timeout);
-        // Beside a worker, the id and the rank are the worker's.
+        // When the server is colocated with a worker, the assigned id and rank belong to the worker.
         if let LaunchRole::Server(_) = assignment.role {
             config = config.assigned(assignment.rank, assignment.node_id.clone());
         }
@@ -156,7 +159,8 @@ impl LaunchArgs {
     }
 }
 
-/// Where to listen so as to be reached at `host`: there if it is an address of this machine, and else everywhere.
+/// Returns the address to listen on in order to be reachable at `host`: its own IP if that belongs to this machine, and
+/// otherwise all interfaces.
 fn listening(host: &str, port: u16) -> String {
     let found = resolve(&join(host, port)).unwrap_or_default();
     match found.iter().find(|address| UdpSocket::bind((address.ip(), 0)).is_ok()) {
@@ -229,7 +233,7 @@ pub fn launch(args: LaunchArgs) -> Result<()> {
     })
 }
 
-/// What this process hosts.
+/// The server and the scheduler that run in this process, if any.
 struct Nodes {
     server: Option<Controller>,
     scheduler: Option<Scheduler>,
@@ -245,7 +249,8 @@ impl Nodes {
         try_join(scheduler, server).await.map(drop)
     }
 
-    /// Ends the job if it could not go on without this process, so that the others do not wait in vain.
+    /// Ends the job if this process hosts a scheduler with no saved state. The job cannot survive that scheduler's
+    /// exit, and the other nodes should not wait for it.
     async fn abandon(&self) {
         if let Some(scheduler) = &self.scheduler
             && !self.keeps_state
@@ -268,7 +273,7 @@ impl Nodes {
         }
     }
 
-    /// Runs the worker, and then goes on serving the other workers.
+    /// Runs the worker's command. After it exits, keeps the server and the scheduler running for the other workers.
     async fn serve_beside(
         &self,
         worker: Command,
@@ -303,7 +308,7 @@ impl Nodes {
         outcome(status)
     }
 
-    /// If the worker never joined, the job will never form.
+    /// Whether the worker of `rank` ever joined the job. If it exited without joining, the cluster can never form.
     async fn has_joined(&self, rank: Option<u32>) -> bool {
         let Ok(admin) = Admin::connect(&self.address, PATIENCE) else { return false };
         let Ok(status) = admin.status().await else { return false };
@@ -311,7 +316,7 @@ impl Nodes {
     }
 }
 
-/// A shell's code for how the worker ended.
+/// Converts the worker's exit status to a result. As in a shell, death by a signal gives 128 plus the signal's number.
 fn outcome(status: ExitStatus) -> Result<()> {
     match status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) {
         0 => Ok(()),

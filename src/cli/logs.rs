@@ -16,7 +16,7 @@ pub enum Format {
 
 static FORMAT: OnceLock<Format> = OnceLock::new();
 
-/// `level` holds unless `PARAMESH_LOG` says otherwise.
+/// Sets up logging at `level`, unless `PARAMESH_LOG` overrides it.
 pub fn start(format: Format, level: &str) {
     let filter =
         EnvFilter::try_from_env("PARAMESH_LOG").unwrap_or_else(|_| EnvFilter::new(format!("warn,paramesh={level}")));
@@ -32,7 +32,7 @@ pub fn is_json() -> bool {
     FORMAT.get() == Some(&Format::Json)
 }
 
-/// Says in one line why the command failed, whatever the level.
+/// Prints the error that ended the command on one line, whatever the log level.
 pub fn report(error: &anyhow::Error) {
     let message = format!("{error:#}").replace('\n', " ");
     if is_json() {

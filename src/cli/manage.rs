@@ -14,9 +14,10 @@ use serde_json::json;
 use super::print;
 use super::render::{headline, render, render_stacks, text};
 
-/// How long a command waits for a scheduler that says nothing.
+/// How long a command waits for a scheduler that does not answer.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// The same for a long operation, during which the scheduler may restart.
+/// How long `save` and `restore` wait for a silent scheduler. It is longer, because the scheduler may restart
+/// meanwhile.
 const LONG_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
@@ -101,7 +102,7 @@ pub enum Command {
 
 pub fn run(command: Command, json: bool) -> Result<()> {
     let connect = |target: &Target| Admin::connect(&target.scheduler, PATIENCE);
-    // It still fails quickly if the scheduler is not there to begin with.
+    // Check with the short timeout first, so that the command fails quickly if no scheduler is running.
     let connect_for_long = |target: &Target| {
         connect(target)?.status().wait().and_then(|_| Admin::connect(&target.scheduler, LONG_PATIENCE))
     };

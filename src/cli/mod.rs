@@ -59,18 +59,19 @@ enum Command {
     Manage(manage::Command),
 }
 
-/// A worker's command has ended with this code, which becomes this process's.
+/// A worker's command failed with this exit code. This process exits with the same code.
 #[derive(Debug, thiserror::Error)]
 #[error("the worker's command failed with the code {0}")]
 struct CommandFailed(u8);
 
-/// An empty variable is unset.
+/// Makes clap treat empty environment variables as unset.
 fn without_empty_variables(command: clap::Command) -> clap::Command {
     let is_empty = |arg: &clap::Arg| arg.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
     command.mut_args(|arg| if is_empty(&arg) { arg.env(None) } else { arg }).mut_subcommands(without_empty_variables)
 }
 
-/// Runs the command, and returns its exit code. `program` is how to start this same command again.
+/// Runs the command, and returns its exit code. `program` is the command line that starts `paramesh` itself, which
+/// `run` and `bench` use to start child processes.
 pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) -> u8 {
     let matches =
         without_empty_variables(Cli::command()).try_get_matches_from(launch::with_two_dashes(Vec::from_iter(args)));
@@ -120,7 +121,7 @@ fn report_usage(error: &clap::Error) -> u8 {
     error.exit_code() as u8
 }
 
-/// Writes a line of the result. Unlike `println!`, it does not panic when the reader has gone.
+/// Writes a line to stdout. Unlike `println!`, it returns an error instead of panicking if the pipe is closed.
 fn print(line: impl std::fmt::Display) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout(), "{line}")?)
 }

@@ -53,7 +53,8 @@ pub fn scheduler(args: SchedulerArgs) -> Result<()> {
             result = scheduler.finished() => return Ok(result?),
             stop = signals.next() => stop,
         };
-        // With saved state it may be started again, and the job goes on meanwhile. Without, nodes would wait in vain.
+        // A scheduler with saved state can be restarted, so the job keeps running. If it has no saved state, or its
+        // supervisor is gone, end the job so that the nodes do not wait for it.
         if args.state.is_none() || stop == Stop::Orphaned {
             Admin::connect(&scheduler.address().to_string(), Duration::from_secs(2))?.stop().await?;
             scheduler.finished().await?;
@@ -139,7 +140,7 @@ pub fn server(args: ServerArgs) -> Result<()> {
     })
 }
 
-/// Hands over, unless another signal comes first.
+/// Hands the server's partitions over to the other servers, unless another signal interrupts that.
 pub async fn drain(server: &Controller, signals: &mut Signals) -> Result<()> {
     tracing::info!("handing over, because of SIGTERM");
     tokio::select! {

@@ -96,7 +96,7 @@ impl ClusterArgs {
         builder
     }
 
-    /// The same settings, for a scheduler in another process.
+    /// Converts these settings back to flags, for a scheduler in a child process.
     pub fn to_flags(&self) -> Vec<String> {
         let policy = self.on_worker_loss.to_possible_value().expect("no policy is hidden");
         let flags = [
@@ -118,10 +118,10 @@ impl ClusterArgs {
     }
 }
 
-/// The value of `--http` for no HTTP at all.
+/// The value of `--http` that turns the HTTP server off.
 pub const HTTP_OFF: &str = "off";
 
-/// Gives the scheduler the address of `--http`.
+/// Applies the value of `--http` to the scheduler's builder.
 pub fn with_http(builder: SchedulerBuilder, address: &str) -> SchedulerBuilder {
     if address == HTTP_OFF { builder } else { builder.http(address) }
 }

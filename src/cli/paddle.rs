@@ -1,4 +1,5 @@
-//! The flags of Paddle's pserver, which name a server's shards by interfaces and counts of ports.
+//! Compatibility with the flags of Paddle's pserver, which describe a server's shards by network interfaces and numbers
+//! of ports.
 
 use std::net::IpAddr;
 
@@ -35,7 +36,7 @@ pub struct PaddleArgs {
 }
 
 impl PaddleArgs {
-    /// Sets the addresses and threads, if any of these flags speaks of them.
+    /// Sets the listen addresses and the thread count from Paddle's port and interface flags, if any of them is given.
     pub fn apply(&self, config: ServerConfig, listen: &[String]) -> Result<ServerConfig> {
         if self.port.or(self.ports_num).or(self.ports_num_for_sparse).is_none() && self.nics.is_empty() {
             return Ok(config);
@@ -64,7 +65,7 @@ impl PaddleArgs {
     }
 }
 
-/// The IPv4 address of a network interface, which the setting `source` has named.
+/// Returns the IPv4 address of the network interface `name`. `source` is the flag or variable to name in an error.
 pub fn interface(source: &str, name: &str) -> Result<IpAddr> {
     let mut found = nix::ifaddrs::getifaddrs()?.filter(|interface| interface.interface_name == name);
     match found.find_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip())) {

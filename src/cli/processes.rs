@@ -15,7 +15,7 @@ use super::WrongCall;
 pub struct Process(pub Child);
 
 impl Process {
-    /// Does nothing to one that has been waited for, whose id may be another's by now.
+    /// Sends a signal, unless the child has exited. Its pid may then belong to another process.
     pub fn signal(&mut self, signal: Signal) {
         if let Ok(None) = self.0.try_wait() {
             let _ = kill(Pid::from_raw(self.0.id() as i32), signal);
@@ -30,7 +30,7 @@ impl Drop for Process {
     }
 }
 
-/// The line that a node prints once it listens.
+/// The JSON line that a node prints on stdout once it is listening.
 #[derive(serde::Deserialize)]
 pub struct Bound {
     pub listen: String,
@@ -40,28 +40,29 @@ pub struct Bound {
 /// Starts nodes with this same program.
 pub struct Launcher {
     pub program: Vec<OsString>,
-    /// What they log, unless the environment says.
+    /// The log level of the child processes, unless `PARAMESH_LOG` is set.
     pub log: &'static str,
 }
 
 impl Launcher {
-    /// Returns once the node listens, with its address. It exits if this process dies.
+    /// Starts a node, waits until it is listening, and returns it with its address. The node exits if this process
+    /// dies.
     pub fn start(&self, role: &str, flags: &[String]) -> Result<(Process, String)> {
         self.start_listening(role, flags).map(|(process, bound)| (process, bound.listen))
     }
 
-    /// The same, with all that the node says of its addresses.
+    /// Like [`Launcher::start`], but also returns the node's HTTP address.
     pub fn start_listening(&self, role: &str, flags: &[String]) -> Result<(Process, Bound)> {
         let mut command = Command::new(&self.program[0]);
         command.args(&self.program[1..]).args([role, "--supervised"]).args(flags);
-        // Its flags are all here. What the environment says is meant for this process, or for the workers.
+        // The child is configured by its flags. Inherited `PARAMESH_` variables are for this process or the workers.
         let inherited =
             std::env::vars_os().map(|(key, _)| key).filter(|key| key.to_string_lossy().starts_with("PARAMESH_"));
         inherited.for_each(|key| _ = command.env_remove(key));
         command.env("PARAMESH_LOG", std::env::var_os("PARAMESH_LOG").unwrap_or_else(|| self.log.into()));
         command.env("PARAMESH_LOG_FORMAT", if super::logs::is_json() { "json" } else { "text" });
         super::security::pass_on(&mut command);
-        // In a group of its own, Ctrl-C does not reach it before the workers have stopped.
+        // Give it its own process group, so that Ctrl-C does not reach it before the workers have stopped.
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn();
         let mut process = Process(child.with_context(|| format!("cannot start a {role}"))?);
 

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use paramesh::{Role, Stacks, Status};
 
-/// A name as it can safely stand in a terminal.
+/// Makes a name safe to print on a terminal, by quoting and escaping it if it has control characters.
 pub fn text(name: &str) -> String {
     if name.chars().any(char::is_control) { format!("{name:?}") } else { name.into() }
 }

@@ -16,10 +16,10 @@ use super::options::{ClusterArgs, WorkerLoss};
 use super::processes::{Launcher, Process};
 use super::signals::{Signals, Stop, block_on};
 
-/// A process that dies this many times running, each within `SHORT_LIFE` of its start, is not started again.
+/// A process that dies this many times in a row, each time within `SHORT_LIFE` of its start, is not restarted.
 const MAX_ATTEMPTS: u32 = 4;
 const SHORT_LIFE: Duration = Duration::from_secs(1);
-/// The same for a worker, which may take long to reach what kills it.
+/// Replaces `SHORT_LIFE` for workers, which may run for a long time before they hit the same crash again.
 const SHORT_WORKER_LIFE: Duration = Duration::from_secs(600);
 /// How long workers have to exit when told to, before they are killed.
 const GRACE: Duration = Duration::from_secs(5);
@@ -98,7 +98,7 @@ pub fn run(args: RunArgs, program: Vec<OsString>) -> Result<()> {
             stop = signals.next() => Err(anyhow::anyhow!(if stop == Stop::Interrupt { "interrupted" } else { "terminated" })),
         };
         supervisor.stop_workers().await;
-        // All stand still before any is killed, so that none complains of losing another.
+        // Pause all the nodes before any is killed, so that none logs the loss of another.
         supervisor.running.iter_mut().for_each(|running| running.process.signal(Signal::SIGSTOP));
         result
     })
@@ -125,7 +125,7 @@ impl Supervisor {
             }
             ProcessKind::Worker(rank) => {
                 let mut worker = Command::new(&command[0]);
-                // An id that this process has inherited cannot be that of every worker.
+                // Do not pass on an inherited node id, because the workers cannot all have the same one.
                 super::security::pass_on(worker.env_remove("PARAMESH_NODE_ID"));
                 worker.args(&command[1..]).env("PARAMESH_SCHEDULER", listen).env("PARAMESH_RANK", rank.to_string());
                 Process(
@@ -144,7 +144,8 @@ impl Supervisor {
         self.running.iter().any(|running| matches!(running.role, ProcessKind::Worker(_)))
     }
 
-    /// Starts servers until `wanted` are staying or on their way, as far as `status` knows.
+    /// Starts servers until there are `wanted`. It counts those that `status` shows as staying in the cluster, and
+    /// those that have been started but have not joined yet.
     fn top_up(&mut self, wanted: u32, status: &Status) -> Result<()> {
         let is_coming = |running: &&Running| {
             matches!(running.role, ProcessKind::Server(_))
@@ -205,7 +206,7 @@ impl Supervisor {
             }
             ProcessKind::Worker(_) if killed && policy == WorkerLoss::Wait => return Ok(true),
             ProcessKind::Scheduler if killed => return Ok(true),
-            // One that exits with 0 has handed over, or the job has ended.
+            // A server that exits with 0 has handed over its partitions, or the job has ended. It is not restarted.
             ProcessKind::Server(_) => {
                 return Ok(
                     !status.success() && self.running.iter().any(|running| running.role == ProcessKind::Scheduler)

@@ -8,7 +8,8 @@ use clap::Args;
 
 use paramesh::internal::{FROM_COMMAND_LINE, SecuritySettings};
 
-// The variables are not clap's to read: it would show their values in `--help`, and let them conflict with flags.
+// clap does not read the environment variables for these flags. It would show their values in `--help`, and let them
+// conflict with flags.
 #[derive(Args)]
 #[command(next_help_heading = "Security")]
 pub struct SecurityArgs {
@@ -33,7 +34,7 @@ pub struct SecurityArgs {
 }
 
 impl SecurityArgs {
-    /// Makes them the settings of every node that this process starts.
+    /// Combines these flags with the environment, and makes the result the default for every node in this process.
     pub fn adopt(self) -> Result<()> {
         let SecurityArgs { token, token_file, tls_cert, tls_key, tls_ca, insecure } = self;
         let given = SecuritySettings { token, token_file, tls: [tls_cert, tls_key, tls_ca], insecure };
@@ -42,7 +43,7 @@ impl SecurityArgs {
     }
 }
 
-/// Gives a child process the same settings, where other users cannot read them.
+/// Passes the security settings to a child process in its environment, which other users cannot read, unlike flags.
 pub fn pass_on(command: &mut Command) {
     let Some(security) = FROM_COMMAND_LINE.get() else { return };
     command.env_remove("PARAMESH_TOKEN_FILE").envs(security.to_env());

@@ -18,7 +18,8 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// A `supervised` process has a pipe for stdin, which closes when its parent dies, however that happens.
+    /// Starts listening for SIGTERM and SIGINT. If `supervised`, it also watches stdin, which is a pipe that closes
+    /// when the parent process dies for any reason.
     pub fn listen(supervised: bool) -> std::io::Result<Signals> {
         let mut orphaned = None;
         if supervised {

@@ -9,11 +9,11 @@ use pyo3::prelude::*;
 use crate::checkpoint::Checkpoint;
 use crate::job::Job;
 use crate::wait::wait;
-use crate::{Seconds, Unforked, apply, raise, security, to_json};
+use crate::{ProcessLocal, Seconds, apply, raise, security, to_json};
 
 /// It holds nothing once it is closed.
 #[pyclass(frozen, module = "paramesh._native")]
-pub struct Cluster(Unforked<Mutex<Option<LocalCluster>>>);
+pub struct Cluster(ProcessLocal<Mutex<Option<LocalCluster>>>);
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -76,7 +76,7 @@ impl Cluster {
             step_timeout = settings.step_timeout.map(|timeout| timeout.0),
         );
         let cluster = py.detach(|| builder.start()).map_err(raise)?;
-        Ok(Cluster(Unforked::new(Some(cluster).into())))
+        Ok(Cluster(ProcessLocal::new(Some(cluster).into())))
     }
 
     fn address(&self, py: Python<'_>) -> PyResult<String> {
@@ -89,7 +89,7 @@ impl Cluster {
 
     fn connect(&self, py: Python<'_>, rank: u32) -> PyResult<Job> {
         let joining = self.with(py, |cluster| Ok(cluster.connect(rank)))?;
-        Ok(Job(Unforked::new(wait(py, joining)?)))
+        Ok(Job(ProcessLocal::new(wait(py, joining)?)))
     }
 
     fn kill_server(&self, py: Python<'_>, node_id: &str) -> PyResult<()> {
@@ -104,7 +104,7 @@ impl Cluster {
 }
 
 #[pyclass(frozen, module = "paramesh._native")]
-pub struct Admin(Unforked<paramesh::Admin>);
+pub struct Admin(ProcessLocal<paramesh::Admin>);
 
 #[pymethods]
 impl Admin {
@@ -112,7 +112,7 @@ impl Admin {
     fn connect(py: Python<'_>, scheduler: &str, token: Option<String>, timeout: Seconds) -> PyResult<Admin> {
         let security = security(token)?;
         let admin = py.detach(|| paramesh::Admin::connect_with(scheduler, timeout.0, &security)).map_err(raise)?;
-        Ok(Admin(Unforked::new(admin)))
+        Ok(Admin(ProcessLocal::new(admin)))
     }
 
     fn status(&self, py: Python<'_>) -> PyResult<String> {

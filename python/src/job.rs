@@ -12,14 +12,14 @@ use tokio::sync::Mutex;
 use crate::checkpoint::Checkpoint;
 use crate::table::{Keys, Store, Values};
 use crate::wait::{Arrays, PyPending, into_arrays, wait, wait_at_most};
-use crate::{Seconds, Unforked, apply, security, to_json};
+use crate::{ProcessLocal, Seconds, apply, security, to_json};
 
 /// Finishing is part of an interpreter's exit, so it waits less long for a silent scheduler than other calls do.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[pyclass(frozen, module = "paramesh._native")]
-pub struct Job(pub(crate) Unforked<paramesh::Job>);
+pub struct Job(pub(crate) ProcessLocal<paramesh::Job>);
 
 /// A table, its keys, and whether those with no row read as zeros.
 type PullPart<'py> = (Bound<'py, Store>, Keys<'py>, bool);
@@ -66,7 +66,7 @@ impl Job {
         let mut builder = paramesh::Job::builder_from_env().observer(observer).security(security(token)?);
         apply!(builder: scheduler = scheduler);
         apply!(builder: rank = rank, job_name = job, node_id = node_id, timeout = timeout.map(|timeout| timeout.0));
-        Ok(Job(Unforked::new(wait(py, builder.connect())?)))
+        Ok(Job(ProcessLocal::new(wait(py, builder.connect())?)))
     }
 
     fn rank(&self) -> PyResult<u32> {
@@ -137,7 +137,7 @@ impl Job {
     }
 
     fn leases(&self, name: &str, count: u64) -> PyResult<Leases> {
-        Ok(Leases(Unforked::new(self.0.get()?.leases(name, count).into())))
+        Ok(Leases(ProcessLocal::new(self.0.get()?.leases(name, count).into())))
     }
 
     fn status(&self, py: Python<'_>) -> PyResult<String> {
@@ -198,7 +198,7 @@ impl Job {
 }
 
 #[pyclass(frozen, module = "paramesh._native")]
-pub struct Leases(Unforked<Mutex<paramesh::Leases>>);
+pub struct Leases(ProcessLocal<Mutex<paramesh::Leases>>);
 
 #[pymethods]
 impl Leases {

@@ -115,14 +115,14 @@ impl FromPyObject<'_, '_> for Seconds {
 
 /// A value that only the process that created it may use. In a forked child the value's threads do not exist and its
 /// locks may never be released, so the child neither uses nor drops it.
-struct Unforked<T> {
+struct ProcessLocal<T> {
     value: Option<T>,
     pid: u32,
 }
 
-impl<T> Unforked<T> {
+impl<T> ProcessLocal<T> {
     fn new(value: T) -> Self {
-        Unforked { value: Some(value), pid: std::process::id() }
+        ProcessLocal { value: Some(value), pid: std::process::id() }
     }
 
     fn get(&self) -> PyResult<&T> {
@@ -135,7 +135,7 @@ impl<T> Unforked<T> {
     }
 }
 
-impl<T> Drop for Unforked<T> {
+impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
         if self.pid != std::process::id() {
             std::mem::forget(self.value.take());

@@ -7,14 +7,14 @@ use pyo3::prelude::*;
 use tokio::sync::Mutex;
 
 use crate::wait::wait;
-use crate::{Unforked, apply, to_json};
+use crate::{ProcessLocal, apply, to_json};
 
 pub type Keys<'py> = PyReadonlyArray1<'py, u64>;
 pub type Values<'py> = PyReadonlyArray1<'py, f32>;
 
 /// A table or a tensor.
 #[pyclass(frozen, module = "paramesh._native")]
-pub struct Store(Unforked<Kind>);
+pub struct Store(ProcessLocal<Kind>);
 
 enum Kind {
     Table(Table),
@@ -64,7 +64,7 @@ impl Store {
         let settings = Settings::parse(settings)?;
         apply!(builder: dim = dim, ttl = settings.ttl, min_count = settings.min_count);
         let table = wait(py, configure(builder, settings, first_values.as_ref())?.into_future())?;
-        Ok(Store(Unforked::new(Kind::Table(table))))
+        Ok(Store(ProcessLocal::new(Kind::Table(table))))
     }
 
     pub fn declare_tensor(
@@ -76,7 +76,7 @@ impl Store {
     ) -> PyResult<Store> {
         apply!(builder: shape = shape);
         let tensor = wait(py, configure(builder, Settings::parse(settings)?, first_values.as_ref())?.into_future())?;
-        Ok(Store(Unforked::new(Kind::Tensor(tensor))))
+        Ok(Store(ProcessLocal::new(Kind::Tensor(tensor))))
     }
 
     /// A tensor ignores `keys`.
@@ -184,12 +184,12 @@ impl Store {
     }
 
     fn items(&self) -> PyResult<Items> {
-        Ok(Items(Unforked::new(self.table()?.items().into())))
+        Ok(Items(ProcessLocal::new(self.table()?.items().into())))
     }
 }
 
 #[pyclass(frozen, module = "paramesh._native")]
-pub struct Items(Unforked<Mutex<paramesh::Items>>);
+pub struct Items(ProcessLocal<Mutex<paramesh::Items>>);
 
 type Batch<'py> = (Bound<'py, PyArray1<u64>>, Bound<'py, PyArray1<f32>>);
 

@@ -11,7 +11,7 @@ use paramesh::{Error, Result};
 use pyo3::prelude::*;
 use tokio::sync::{Mutex, oneshot};
 
-use crate::{Seconds, Unforked, raise};
+use crate::{ProcessLocal, Seconds, raise};
 
 /// How often a waiting thread lets Python run its signal handlers.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
@@ -81,7 +81,7 @@ pub fn into_arrays(py: Python<'_>, pulled: Pulled) -> Arrays {
 
 /// A pull or a push that is under way. Any thread may wait for it, any number of times.
 #[pyclass(frozen, module = "paramesh._native", name = "Pending")]
-pub struct PyPending(Unforked<Mutex<Progress>>);
+pub struct PyPending(ProcessLocal<Mutex<Progress>>);
 
 enum Progress {
     Running(Pin<Box<dyn Future<Output = Result<Pulled>> + Send>>),
@@ -91,7 +91,7 @@ enum Progress {
 
 impl PyPending {
     pub fn new(future: impl Future<Output = Result<Pulled>> + Send + 'static) -> PyPending {
-        PyPending(Unforked::new(Mutex::new(Progress::Running(Box::pin(future)))))
+        PyPending(ProcessLocal::new(Mutex::new(Progress::Running(Box::pin(future)))))
     }
 }
 

@@ -195,7 +195,7 @@ impl SchedulerBuilder {
 
     /// Starts the scheduler, and returns once it is listening.
     pub fn start(self) -> Result<Scheduler> {
-        let (options, state) = (self.checked_options()?, StatePlace::open(self.state.as_deref())?);
+        let (options, state) = (self.checked_options()?, StateBackend::open(self.state.as_deref())?);
         let options = Options { max_states_bytes: state.max_states_bytes(), ..options };
         let credentials = Credentials::load(self.security.as_ref())?;
         let (listener, address) = bind(credentials.may_listen(resolve(&self.listen)?[0])?)?;
@@ -235,30 +235,30 @@ impl SchedulerBuilder {
 }
 
 /// Where the scheduler keeps its state.
-enum StatePlace {
+enum StateBackend {
     Memory,
     Directory(StateDir),
     #[cfg(feature = "etcd")]
     Etcd(crate::storage::Etcd),
 }
 
-impl StatePlace {
+impl StateBackend {
     fn max_states_bytes(&self) -> usize {
         match self {
             // The scheduler's state may hold three copies of the workers' checkpoint states, and must fit in one etcd
             // request of 1.5 MiB.
             #[cfg(feature = "etcd")]
-            StatePlace::Etcd(_) => 256 << 10,
+            StateBackend::Etcd(_) => 256 << 10,
             _ => Options::MAX_STATES_BYTES,
         }
     }
 
-    fn open(place: Option<&Path>) -> Result<StatePlace> {
-        let Some(place) = place else { return Ok(StatePlace::Memory) };
+    fn open(place: Option<&Path>) -> Result<StateBackend> {
+        let Some(place) = place else { return Ok(StateBackend::Memory) };
         match place.to_str().and_then(|place| place.split_once("://")) {
-            None => StateDir::open(place).map(StatePlace::Directory),
+            None => StateDir::open(place).map(StateBackend::Directory),
             #[cfg(feature = "etcd")]
-            Some(("etcd", place)) => crate::storage::Etcd::new(place).map(StatePlace::Etcd),
+            Some(("etcd", place)) => crate::storage::Etcd::new(place).map(StateBackend::Etcd),
             Some((scheme, _)) => Err(Error::Invalid(format!(
                 "the state cannot be kept in {scheme}://, but in a directory or, with the Cargo feature `etcd`, in etcd://"
             ))),
@@ -275,10 +275,10 @@ impl StatePlace {
         exit: &Exit,
     ) -> Result<Option<Rc<dyn StateStore>>> {
         Ok(Some(match self {
-            StatePlace::Memory => Rc::new(MemoryStore::default()),
-            StatePlace::Directory(directory) => Rc::new(directory),
+            StateBackend::Memory => Rc::new(MemoryStore::default()),
+            StateBackend::Directory(directory) => Rc::new(directory),
             #[cfg(feature = "etcd")]
-            StatePlace::Etcd(etcd) => {
+            StateBackend::Etcd(etcd) => {
                 let listener = listener.try_clone().and_then(tokio::net::TcpListener::from_std);
                 let listener = listener.map_err(|error| Error::Failed(format!("cannot listen: {error}")))?;
                 // While standing by, close every incoming connection, so that nodes try the other schedulers.

@@ -24,13 +24,13 @@ use serde_json::json;
 
 use super::options::{ClusterArgs, HTTP_OFF, WorkerLoss, with_http};
 use super::signals::{Signals, Stop, block_on};
-use super::{CommandFailed, WrongCall, paddle, print};
+use super::{CommandFailed, UsageError, paddle, print};
 
 /// After its worker has exited, how long this process waits for the scheduler to say whether that worker ever joined.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// When this process must exit, how long it waits for its scheduler to end the job. It then waits up to this long again
 /// for the nodes to be told.
-const FAREWELL: Duration = Duration::from_secs(2);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 #[command(
@@ -101,17 +101,17 @@ impl LaunchArgs {
         let (Some(spec), Some(job), Some(index)) = (&self.cs, &self.jn, self.ti) else {
             let none = "no launcher has given this process a role: there is no --cs, TF_CONFIG, MS_ROLE, TRAINING_ROLE, \
                 DMLC_ROLE, RANK with WORLD_SIZE, or SLURM_PROCID";
-            return Ok(Environment::REAL.assignment(has_scheduler)?.ok_or_else(|| WrongCall(none.into()))?);
+            return Ok(Environment::REAL.assignment(has_scheduler)?.ok_or_else(|| UsageError(none.into()))?);
         };
         let spec = URL_SAFE_NO_PAD.decode(spec.trim_end_matches('=').replace('+', "-").replace('/', "_"));
-        let spec = spec.map_err(|error| WrongCall(format!("--cs is not base64: {error}")))?;
-        let spec = serde_json::from_slice(&spec).map_err(|error| WrongCall(format!("--cs is not JSON: {error}")))?;
+        let spec = spec.map_err(|error| UsageError(format!("--cs is not base64: {error}")))?;
+        let spec = serde_json::from_slice(&spec).map_err(|error| UsageError(format!("--cs is not JSON: {error}")))?;
         Ok(from_spec("--cs", &spec, job, index, has_scheduler)?)
     }
 
     fn worker(&self, assignment: &Assignment, scheduler: &str) -> Result<Command> {
         let Some((program, args)) = self.command.split_first() else {
-            bail!(WrongCall("this process is a worker, and needs a COMMAND after --".into()));
+            bail!(UsageError("this process is a worker, and needs a COMMAND after --".into()));
         };
         let mut command = Command::new(program);
         super::security::pass_on(&mut command);
@@ -123,7 +123,7 @@ impl LaunchArgs {
     }
 
     fn start_scheduler(&self, assignment: &Assignment, address: &str) -> Result<(Scheduler, Option<SocketAddr>)> {
-        let (host, port) = split(address).ok_or_else(|| WrongCall(format!("{address:?} is not one host:port")))?;
+        let (host, port) = split(address).ok_or_else(|| UsageError(format!("{address:?} is not one host:port")))?;
         let mut builder = self.cluster.builder().listen(listening(host, port)).exit_when_done(true);
         builder = builder.servers(self.cluster.servers.map_or(assignment.servers.clone(), Ok)?);
         builder = builder.workers(self.cluster.workers.map_or(assignment.workers.clone(), Ok)?);
@@ -254,10 +254,10 @@ impl Nodes {
     async fn abandon(&self) {
         if let Some(scheduler) = &self.scheduler
             && !self.keeps_state
-            && let Ok(admin) = Admin::connect(&self.address, FAREWELL)
+            && let Ok(admin) = Admin::connect(&self.address, SHUTDOWN_TIMEOUT)
             && admin.stop().await.is_ok()
         {
-            let _ = tokio::time::timeout(FAREWELL, scheduler.finished()).await;
+            let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, scheduler.finished()).await;
         }
     }
 

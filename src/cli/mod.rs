@@ -19,7 +19,7 @@ use std::io::Write;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use paramesh_trainer::WrongCall;
+use paramesh_trainer::UsageError;
 
 /// A parameter server whose servers can die, join and leave while it trains.
 #[derive(Parser)]
@@ -107,7 +107,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, program: Vec<OsString>) ->
     if let Some(&CommandFailed(code)) = error.downcast_ref() {
         return code;
     }
-    if error.is::<WrongCall>() || matches!(error.downcast_ref(), Some(paramesh::Error::Invalid(_))) { 2 } else { 1 }
+    if error.is::<UsageError>() || matches!(error.downcast_ref(), Some(paramesh::Error::Invalid(_))) { 2 } else { 1 }
 }
 
 fn report_usage(error: &clap::Error) -> u8 {

@@ -8,7 +8,7 @@ use clap::Args;
 use paramesh::ServerConfig;
 use paramesh::internal::{join, split};
 
-use super::WrongCall;
+use super::UsageError;
 
 const DEFAULT_PORT: u16 = 20134;
 
@@ -51,7 +51,7 @@ impl PaddleArgs {
                 (None, _) => join(address, port),
                 (Some((host, 0)), _) => join(host, port),
                 (Some((_, own)), Some(port)) if own != port => {
-                    bail!(WrongCall(format!("--listen {address} and --port {port} disagree")))
+                    bail!(UsageError(format!("--listen {address} and --port {port} disagree")))
                 }
                 _ => address.clone(),
             });
@@ -59,7 +59,7 @@ impl PaddleArgs {
         addresses.extend(addresses.is_empty().then(|| join("127.0.0.1", port)));
         let shards = u32::from(self.ports_num.unwrap_or(1)) + u32::from(self.ports_num_for_sparse.unwrap_or(0));
         if shards == 0 {
-            bail!(WrongCall("--ports_num and --ports_num_for_sparse are both 0".into()));
+            bail!(UsageError("--ports_num and --ports_num_for_sparse are both 0".into()));
         }
         Ok(config.listen(addresses).threads(shards))
     }
@@ -70,6 +70,6 @@ pub fn interface(source: &str, name: &str) -> Result<IpAddr> {
     let mut found = nix::ifaddrs::getifaddrs()?.filter(|interface| interface.interface_name == name);
     match found.find_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip())) {
         Some(ip) => Ok(ip.into()),
-        None => bail!(WrongCall(format!("{source}: this machine has no interface {name:?} with an IPv4 address"))),
+        None => bail!(UsageError(format!("{source}: this machine has no interface {name:?} with an IPv4 address"))),
     }
 }

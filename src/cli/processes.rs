@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::WrongCall;
+use super::UsageError;
 
 /// A child that is killed when this is dropped.
 pub struct Process(pub Child);
@@ -70,7 +70,9 @@ impl Launcher {
         BufReader::new(process.0.stdout.take().context("its output is not piped")?).read_line(&mut line)?;
         match serde_json::from_str(&line).ok() {
             Some(bound) => Ok((process, bound)),
-            None if process.0.wait()?.code() == Some(2) => bail!(WrongCall(format!("the {role} refused its settings"))),
+            None if process.0.wait()?.code() == Some(2) => {
+                bail!(UsageError(format!("the {role} refused its settings")))
+            }
             None => bail!("the {role} did not start"),
         }
     }

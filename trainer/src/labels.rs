@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::input::Label;
 use super::input::cell::{Decimal, is_missing, number, quoted, resembles_number};
 use super::moments::Moments;
-use crate::WrongCall;
+use crate::UsageError;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Task {
@@ -145,7 +145,7 @@ impl Labels {
         let chosen = match positive.map(|text| Identity::parse(text.as_bytes(), None)) {
             None => usize::from(second.identity > first.identity),
             Some(named) => self.classes.iter().position(|class| class.identity == named).ok_or_else(|| {
-                WrongCall(format!("--positive must be one of the labels, {:?} or {:?}", first.text, second.text))
+                UsageError(format!("--positive must be one of the labels, {:?} or {:?}", first.text, second.text))
             })?,
         };
         self.positive = Some(chosen);

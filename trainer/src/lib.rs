@@ -43,7 +43,7 @@ use self::worker::Outcome;
 /// A usage error that is found only after the arguments have been parsed. The command exits with code 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct WrongCall(pub String);
+pub struct UsageError(pub String);
 
 /// The default for an embedded cluster. It is small because each step has a cost in every partition, and an embedded
 /// cluster never scales out.
@@ -68,7 +68,7 @@ pub fn train(args: TrainArgs, json: bool) -> Result<()> {
 /// Checks the arguments for mistakes that can be found before any data is read.
 fn check(args: &TrainArgs) -> Result<()> {
     let TrainArgs { learning, cluster, .. } = args;
-    let wrong = |problem: &str| Err(WrongCall(problem.to_owned()).into());
+    let wrong = |problem: &str| Err(UsageError(problem.to_owned()).into());
     if learning.dim.is_some() && learning.model != ModelKind::Fm {
         return wrong("--dim counts the factors of --model fm, and a linear model has none");
     }
@@ -84,7 +84,7 @@ fn check(args: &TrainArgs) -> Result<()> {
     if let Some(output) = args.output.as_ref().filter(|_| cluster.rank.is_none_or(|rank| rank == 0)) {
         let mut inputs = args.data.iter().chain(&args.test).flat_map(|input| input.canonicalize());
         if output.canonicalize().is_ok_and(|output| inputs.any(|input| input == output)) {
-            bail!(WrongCall(format!("--output would overwrite the data in {}", output.display())));
+            bail!(UsageError(format!("--output would overwrite the data in {}", output.display())));
         }
         model_file::check_writable(output)?;
     }

@@ -39,7 +39,7 @@ pub struct Run {
     lr: Option<f32>,
     batch_size: Option<u32>,
     /// The mean squared L2 norm of a row's feature values, including the bias. The default `lr` and `l2` depend on it.
-    row_power: f64,
+    mean_squared_norm: f64,
 }
 
 impl Run {
@@ -56,12 +56,12 @@ impl Run {
 
         let batch = model.batcher().batch(sample.iter().step_by(sample.len().div_ceil(MEASURED_ROWS)));
         let squares = batch.rows().flat_map(|(_, entries)| entries).map(|entry| f64::from(entry.value * entry.value));
-        let row_power = 1.0 + squares.sum::<f64>() / batch.len() as f64;
+        let mean_squared_norm = 1.0 + squares.sum::<f64>() / batch.len() as f64;
         // Longer rows have more pairs of features to overfit.
-        let default_l2 = if factors == 0 { 0.0 } else { (0.012 * row_power.sqrt()).min(0.05) as f32 };
+        let default_l2 = if factors == 0 { 0.0 } else { (0.012 * mean_squared_norm.sqrt()).min(0.05) as f32 };
         let default_epochs = FEWEST_EXAMPLES.div_ceil(train.rows).clamp(EPOCHS, MAX_EPOCHS);
         Ok(Self {
-            row_power,
+            mean_squared_norm,
             model,
             labels,
             train,
@@ -92,13 +92,13 @@ impl Run {
 
     /// The learning rate. The default is lower for rows with more features, because a step moves all their weights.
     pub fn lr(&self, workers: u32) -> f32 {
-        let adaptive = (0.7 / self.row_power.sqrt()).min(0.2);
+        let adaptive = (0.7 / self.mean_squared_norm.sqrt()).min(0.2);
         let step_rows = self.batch_size(workers) as f64 * f64::from(workers);
         self.lr.unwrap_or(match self.optimizer {
             OptimizerKind::Adagrad | OptimizerKind::RowwiseAdagrad | OptimizerKind::Ftrl => adaptive,
             OptimizerKind::Adam => adaptive / 16.0,
             // Gradients are summed over a step's rows, and SGD, unlike the others, does not normalize their size.
-            OptimizerKind::Sgd => 1.0 / (step_rows * self.row_power),
+            OptimizerKind::Sgd => 1.0 / (step_rows * self.mean_squared_norm),
         } as f32)
     }
 

@@ -84,7 +84,7 @@ impl Scaling {
     }
 
     pub fn apply_default(&self, value: f32) -> f32 {
-        tame(value, 0.0, self.default_scale)
+        scale_and_compress(value, 0.0, self.default_scale)
     }
 }
 
@@ -104,7 +104,7 @@ impl Numeric {
     }
 
     pub fn apply(&self, value: f32) -> f32 {
-        tame(value, self.center, self.scale)
+        scale_and_compress(value, self.center, self.scale)
     }
 
     /// The key of the bucket that `value` falls in, if the feature has buckets.
@@ -114,7 +114,7 @@ impl Numeric {
     }
 }
 
-fn tame(value: f32, center: f32, scale: f32) -> f32 {
+fn scale_and_compress(value: f32, center: f32, scale: f32) -> f32 {
     let scaled = (value - center) / scale;
     let excess = scaled.abs() - LINEAR_RANGE;
     if excess <= 0.0 { scaled } else { (LINEAR_RANGE + libm::log1pf(excess.min(f32::MAX))).copysign(scaled) }

@@ -56,7 +56,7 @@ pub struct StoredLeaseSet {
 
 /// The outer JSON object of `manifest.json`. The checksum covers the exact text of `checkpoint` in the file.
 #[derive(Serialize, Deserialize)]
-struct Sealed<'a> {
+struct ManifestEnvelope<'a> {
     format: &'a str,
     version: u32,
     crc32: u32,
@@ -83,7 +83,7 @@ pub fn damaged(url: &str, path: &str, problem: impl std::fmt::Display) -> Error 
 impl Manifest {
     pub async fn write(&self, storage: &dyn Storage, name: &str) -> Result<()> {
         let text = serde_json::to_string_pretty(self).and_then(RawValue::from_string).expect("a manifest is JSON");
-        let sealed = Sealed {
+        let sealed = ManifestEnvelope {
             format: FORMAT,
             version: VERSION,
             crc32: crc32fast::hash(text.get().as_bytes()),
@@ -103,7 +103,7 @@ impl Manifest {
 
     fn parse(bytes: &[u8]) -> Result<Manifest, String> {
         let malformed = |error: serde_json::Error| format!("it is malformed or cut short ({error})");
-        let sealed: Sealed<'_> = serde_json::from_slice(bytes).map_err(malformed)?;
+        let sealed: ManifestEnvelope<'_> = serde_json::from_slice(bytes).map_err(malformed)?;
         if (sealed.format, sealed.version) != (FORMAT, VERSION) {
             return Err(format!(
                 "it is {} version {}, and this release reads version {VERSION}",

@@ -40,7 +40,7 @@ pub fn check_origin(headers: &HeaderMap, on_loopback: bool) -> Result<(), Refusa
 
 /// Refuses a browser's GET that has no `Sec-Fetch-Site`. Over plain HTTP to a host other than loopback, a browser
 /// fetches an image with neither that header nor `Origin`, so another site's `<img>` would pass [`check_origin`].
-pub fn check_deliberate(head: &Parts) -> Result<(), Refusal> {
+pub fn refuse_browser_get(head: &Parts) -> Result<(), Refusal> {
     let is_browser = text(&head.headers, header::USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/"));
     if head.method == Method::GET && is_browser && !head.headers.contains_key(FETCH_SITE) {
         return forbid("a browser must use POST for this route");

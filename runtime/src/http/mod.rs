@@ -29,7 +29,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::node::{Host, Threads};
-use crate::resources::{Supply, note_refusal};
+use crate::resources::{DescriptorHeadroom, note_refusal};
 use crate::transport::{Credentials, bind, resolve};
 use crate::{Admin, Error, Result, Status};
 
@@ -133,9 +133,11 @@ impl Site {
         while let Ok(permit) = room.clone().acquire_owned().await {
             match listener.accept().await {
                 // Keep the last file descriptors for the scheduler's state files and its connections to nodes.
-                Ok((stream, _)) if Supply::after(stream.as_raw_fd()) == Supply::FilesOnly => note_refusal(),
+                Ok((stream, _)) if DescriptorHeadroom::after(stream.as_raw_fd()) == DescriptorHeadroom::FilesOnly => {
+                    note_refusal()
+                }
                 Ok((stream, _)) => {
-                    let is_short = Supply::after(stream.as_raw_fd()) != Supply::Plenty;
+                    let is_short = DescriptorHeadroom::after(stream.as_raw_fd()) != DescriptorHeadroom::Plenty;
                     let serving = timeout(CONNECTION_TIMEOUT, self.clone().open(stream));
                     let task = tokio::spawn(async { drop((serving.await, permit)) });
                     if is_short {

@@ -93,7 +93,7 @@ pub async fn answer(site: &Site, request: Request<Incoming>, is_certified: bool)
         guard::check_origin(&head.headers, site.on_loopback)?;
         // The routes that accept POST are the ones that change the cluster.
         if route.methods.contains(&"POST") {
-            guard::check_deliberate(&head)?;
+            guard::refuse_browser_get(&head)?;
         }
         guard::check_token(&head.headers, site.credentials.token.as_deref())?;
     }

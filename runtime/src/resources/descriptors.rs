@@ -16,7 +16,7 @@ static HAS_REFUSED: AtomicBool = AtomicBool::new(false);
 
 /// How many descriptors are left.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Supply {
+pub enum DescriptorHeadroom {
     Plenty,
     /// The remaining descriptors are reserved for the cluster's members. A worker that wants to join is refused.
     MembersOnly,
@@ -55,14 +55,14 @@ pub fn describe_limit() -> String {
     format!("run out of file descriptors (its limit of open files, ulimit -n, is {})", limit())
 }
 
-impl Supply {
+impl DescriptorHeadroom {
     /// Estimates the remaining supply, given that the kernel has just allocated `descriptor`.
-    pub fn after(descriptor: RawFd) -> Supply {
+    pub fn after(descriptor: RawFd) -> DescriptorHeadroom {
         let (limit, for_files) = (limit(), 8 + 3 * PORTS.load(Relaxed));
         match limit.saturating_sub(descriptor as u64) {
-            left if left <= for_files => Supply::FilesOnly,
-            left if left <= for_files + (limit / 16).max(6) => Supply::MembersOnly,
-            _ => Supply::Plenty,
+            left if left <= for_files => DescriptorHeadroom::FilesOnly,
+            left if left <= for_files + (limit / 16).max(6) => DescriptorHeadroom::MembersOnly,
+            _ => DescriptorHeadroom::Plenty,
         }
     }
 }
@@ -82,8 +82,8 @@ pub fn shortage() -> Option<String> {
     // A worker needs one descriptor for each port. A refused worker has closed its connections, so check that there is
     // room for all of them.
     let needed = PORTS.load(Relaxed) as RawFd;
-    let is_short =
-        std::fs::File::open("/").map_or(true, |next| Supply::after(next.as_raw_fd() + needed) != Supply::Plenty);
+    let is_short = std::fs::File::open("/")
+        .map_or(true, |next| DescriptorHeadroom::after(next.as_raw_fd() + needed) != DescriptorHeadroom::Plenty);
     HAS_REFUSED.store(is_short, Relaxed);
     is_short.then(|| format!("has {}, and refuses new workers", describe_limit()))
 }

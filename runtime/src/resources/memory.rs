@@ -145,7 +145,7 @@ pub fn headrooms() -> Vec<Headroom> {
 }
 
 /// Checks that a buffer of `bytes` would leave half of every safety margin free. The error is the limit that fails.
-pub fn can_spare(bytes: usize) -> Result<(), MemoryBound> {
+pub fn check_headroom(bytes: usize) -> Result<(), MemoryBound> {
     let tight = headrooms().into_iter().find(|headroom| headroom.left_bytes < bytes + headroom.margin_bytes / 2);
     tight.map_or(Ok(()), |headroom| Err(headroom.bound))
 }

@@ -6,8 +6,8 @@ mod memory;
 
 use std::io::{self, ErrorKind};
 
-pub use descriptors::{Listening, Supply, describe_limit, note_refusal, raise_limit, shortage};
-pub use memory::{can_spare, headrooms, watch_memory};
+pub use descriptors::{DescriptorHeadroom, Listening, describe_limit, note_refusal, raise_limit, shortage};
+pub use memory::{check_headroom, headrooms, watch_memory};
 use rustix::io::Errno;
 
 use crate::Error;

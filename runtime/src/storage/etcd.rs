@@ -93,7 +93,7 @@ impl Etcd {
     }
 
     /// Calls etcd, and retries on failure for up to `patience`.
-    async fn insist(&self, method: &str, request: Value, patience: Duration) -> Result<Value> {
+    async fn call_with_retry(&self, method: &str, request: Value, patience: Duration) -> Result<Value> {
         let (start, mut warned) = (Instant::now(), false);
         loop {
             match self.call(method, request.clone()).await {
@@ -109,7 +109,7 @@ impl Etcd {
     }
 
     async fn load(&self, patience: Duration) -> Result<Option<Bytes>> {
-        let found = self.insist("kv/range", json!({ "key": self.key("state") }), patience).await?;
+        let found = self.call_with_retry("kv/range", json!({ "key": self.key("state") }), patience).await?;
         let Some(value) = found["kvs"][0]["value"].as_str() else { return Ok(None) };
         let (packed, mut state) = (STANDARD.decode(value).unwrap_or_default(), Vec::new());
         match GzDecoder::new(&packed[..]).read_to_end(&mut state) {
@@ -125,7 +125,7 @@ impl Etcd {
     pub async fn campaign(self, patience: Duration) -> Result<Option<Leadership>> {
         let (first_state, leader, mut standing_by) = (self.load(patience).await?, self.key("leader"), false);
         loop {
-            if !self.insist("kv/range", json!({ "key": leader }), patience).await?["kvs"].is_null() {
+            if !self.call_with_retry("kv/range", json!({ "key": leader }), patience).await?["kvs"].is_null() {
                 if !std::mem::replace(&mut standing_by, true) {
                     tracing::info!("another scheduler leads; standing by");
                 }
@@ -140,7 +140,8 @@ impl Etcd {
             {
                 return ended.map(|()| None);
             }
-            let lease = self.insist("lease/grant", json!({ "TTL": LEASE.as_secs() }), patience).await?["ID"].take();
+            let lease =
+                self.call_with_retry("lease/grant", json!({ "TTL": LEASE.as_secs() }), patience).await?["ID"].take();
             let claim = json!({
                 "compare": [{ "key": leader, "target": "CREATE", "result": "EQUAL", "create_revision": 0 }],
                 "success": [{ "request_put": { "key": leader, "value": counter(0), "lease": lease } }],
@@ -169,7 +170,11 @@ impl Leadership {
     pub async fn keep(&self) -> Error {
         loop {
             // A leader that cannot reach etcd must step down, so that its nodes look for the next leader.
-            match self.etcd.insist("lease/keepalive", json!({ "ID": self.lease }), LEASE - REQUEST_TIMEOUT).await {
+            match self
+                .etcd
+                .call_with_retry("lease/keepalive", json!({ "ID": self.lease }), LEASE - REQUEST_TIMEOUT)
+                .await
+            {
                 Ok(answer) if answer["result"]["TTL"].as_str().is_some_and(|left| left != "0") => sleep(PERIOD).await,
                 Ok(_) => return deposed("its lease in etcd has run out"),
                 Err(error) => return deposed(error),

@@ -25,7 +25,7 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 pub struct FileReader(Arc<Mutex<Vec<MmapMut>>>);
 
 /// A buffer that returns to its reader's pool when it is dropped.
-struct Lent {
+struct PooledBuffer {
     map: Option<MmapMut>,
     home: FileReader,
 }
@@ -64,7 +64,8 @@ impl FileReader {
                 Err(error) => return Err(error),
             }
         }
-        Ok(Bytes::from_owner(Lent { map: Some(map), home: self.clone() }).slice(start + skipped..start + skipped + len))
+        Ok(Bytes::from_owner(PooledBuffer { map: Some(map), home: self.clone() })
+            .slice(start + skipped..start + skipped + len))
     }
 
     fn take(&self, bytes: usize) -> io::Result<MmapMut> {
@@ -79,13 +80,13 @@ impl FileReader {
     }
 }
 
-impl AsRef<[u8]> for Lent {
+impl AsRef<[u8]> for PooledBuffer {
     fn as_ref(&self) -> &[u8] {
         self.map.as_deref().unwrap_or_default()
     }
 }
 
-impl Drop for Lent {
+impl Drop for PooledBuffer {
     fn drop(&mut self) {
         self.home.0.lock().unwrap_or_else(PoisonError::into_inner).extend(self.map.take());
     }

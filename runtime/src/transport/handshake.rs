@@ -19,7 +19,7 @@ use uuid::Uuid;
 
 use super::tcp::Failure;
 use super::tls;
-use crate::resources::{Supply, note_refusal};
+use crate::resources::{DescriptorHeadroom, note_refusal};
 use crate::transport::Credentials;
 
 /// The bytes of a greeting that hold the challenge. They are all zeros if there is no token.
@@ -38,7 +38,7 @@ type Block = [u8; ALIGNMENT];
 #[derive(Clone, Copy)]
 pub enum End {
     Dialing(Caller),
-    Accepting(Supply),
+    Accepting(DescriptorHeadroom),
 }
 
 pub enum Connection {
@@ -84,7 +84,7 @@ async fn greet(
     ours[IS_NEWCOMER] = matches!(end, End::Dialing(Caller::Newcomer)).into();
     let accepted = matches!(end, End::Accepting(_));
     // An end that is short of descriptors reads the dialer's greeting first, to decide whether to refuse it.
-    let is_short = matches!(end, End::Accepting(Supply::MembersOnly | Supply::FilesOnly));
+    let is_short = matches!(end, End::Accepting(DescriptorHeadroom::MembersOnly | DescriptorHeadroom::FilesOnly));
     // A send error is reported only after the read: if the peer has already closed, what it sent may explain why.
     let sent = if is_short { Ok(()) } else { send(stream, &ours).await };
     let (mut theirs, mut received) = ([0; ALIGNMENT], 0);
@@ -98,7 +98,7 @@ async fn greet(
     }
     sent?;
     if is_short {
-        let is_refused = matches!(end, End::Accepting(Supply::FilesOnly)) || theirs[IS_NEWCOMER] != 0;
+        let is_refused = matches!(end, End::Accepting(DescriptorHeadroom::FilesOnly)) || theirs[IS_NEWCOMER] != 0;
         ours[IS_REFUSED] = is_refused.into();
         send(stream, &ours).await?;
         if is_refused {

@@ -19,7 +19,9 @@ use tokio::time::{sleep, timeout};
 
 use super::handshake::{self, Connection, End};
 use crate::Error;
-use crate::resources::{Listening, Supply, can_spare, describe_limit, lacks_descriptors, note_refusal};
+use crate::resources::{
+    DescriptorHeadroom, Listening, check_headroom, describe_limit, lacks_descriptors, note_refusal,
+};
 use crate::transport::Credentials;
 
 /// How long an incoming connection may take to complete the handshake.
@@ -85,15 +87,15 @@ pub async fn accept(listener: std::net::TcpListener, inbox: Inbox, credentials: 
                 continue;
             }
         };
-        let (supply, credentials) = (Supply::after(stream.as_raw_fd()), credentials.clone());
-        let limit = if supply == Supply::Plenty { GREETING_TIMEOUT } else { SHORT_GREETING_TIMEOUT };
+        let (supply, credentials) = (DescriptorHeadroom::after(stream.as_raw_fd()), credentials.clone());
+        let limit = if supply == DescriptorHeadroom::Plenty { GREETING_TIMEOUT } else { SHORT_GREETING_TIMEOUT };
         let opening = async move {
             timeout(limit, handshake::open(stream, End::Accepting(supply), &credentials))
                 .await
                 .map_err(|_| Failure::Cut("it did not greet"))?
         };
         let (link, outbox) = Link::new(peer.to_string());
-        if supply == Supply::Plenty {
+        if supply == DescriptorHeadroom::Plenty {
             actix_rt::spawn(run(opening, true, link, outbox, inbox.clone()));
         } else {
             // Run these handshakes one at a time, so that a burst of connections cannot use up the reserved
@@ -296,7 +298,7 @@ async fn read_frame(
     fill(reader, &mut header[..header_bytes]).await?;
     let mut payload = Blob::default();
     if payload_bytes > 0 {
-        let spared = if payload_bytes > ORDINARY_PAYLOAD_BYTES { can_spare(payload_bytes) } else { Ok(()) };
+        let spared = if payload_bytes > ORDINARY_PAYLOAD_BYTES { check_headroom(payload_bytes) } else { Ok(()) };
         let mut buffer = match spared.and_then(|()| Buffer::try_new(payload_bytes).ok_or(MemoryBound::AddressSpace)) {
             Ok(buffer) => buffer,
             Err(bound) => return refuse_frame(reader, &header[..header_bytes], payload_bytes, bound).await,

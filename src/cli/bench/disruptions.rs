@@ -12,7 +12,7 @@ use serde_json::json;
 use super::sparse::{Sparse, random_gradient, scatter};
 use super::testbed::Testbed;
 use super::{Bench, Outcome, Timing};
-use crate::cli::WrongCall;
+use crate::cli::UsageError;
 
 /// Takes steps while `event` runs. Returns them with its result and its seconds.
 fn during<T: Send>(sparse: &mut Sparse, event: impl FnOnce() -> Result<T> + Send) -> Result<(Timing, T, f64)> {
@@ -32,7 +32,7 @@ fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
 impl Bench {
     pub(super) fn failover(&self) -> Result<Outcome> {
         let replicas = self.args.replicas.unwrap_or(2);
-        ensure!(replicas >= 2, WrongCall("failover needs at least 2 replicas".into()));
+        ensure!(replicas >= 2, UsageError("failover needs at least 2 replicas".into()));
         let mut testbed = Testbed::start(&self.launcher, replicas + 1, replicas)?;
         let mut sparse = Sparse::new(&testbed.job, self.sparse16(2_000_000))?;
         let usual = Timing::of(self.args.seconds / 2.0, || sparse.step())?;

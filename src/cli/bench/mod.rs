@@ -14,7 +14,7 @@ use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
 
 use super::processes::Launcher;
-use super::{WrongCall, print};
+use super::{UsageError, print};
 
 const WARM_UP: Duration = Duration::from_millis(300);
 
@@ -87,9 +87,9 @@ pub fn bench(args: BenchArgs, program: Vec<OsString>, json: bool) -> Result<()> 
     use Workload::*;
     ensure!(
         args.seconds > 0.0 && args.seconds <= 3600.0,
-        WrongCall("--seconds must be above 0, and at most 3600".into())
+        UsageError("--seconds must be above 0, and at most 3600".into())
     );
-    ensure!(args.rows != Some(0), WrongCall("--rows must be at least 1".into()));
+    ensure!(args.rows != Some(0), UsageError("--rows must be at least 1".into()));
     let chosen = args.workload;
     let (bench, mut results) = (Bench { args, launcher: Launcher { program, log: "error" } }, Vec::new());
     for workload in chosen.map_or(vec![Sparse16, Sparse64, Dense, Latency, Memory], |workload| vec![workload]) {

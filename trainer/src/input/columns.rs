@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::cell::{Decimal, fold_name, index, quoted, resembles_number};
 use super::layout::Layout;
 use super::lines::Place;
-use crate::WrongCall;
+use crate::UsageError;
 
 /// A column with one of these names is the label, unless `--label` names another.
 const LABEL_NAMES: [&str; 5] = ["label", "target", "y", "class", "click"];
@@ -91,10 +91,10 @@ impl Columns {
             let by_name = folded.iter().position(|folded| *folded == fold_name(name));
             let by_number = || name.trim().parse::<usize>().ok()?.checked_sub(1).filter(|&at| at < names.len());
             let Some(position) = by_name.or_else(by_number) else {
-                bail!(WrongCall(format!("{flag}: there is no column {name:?}; {}", describe(layout))));
+                bail!(UsageError(format!("{flag}: there is no column {name:?}; {}", describe(layout))));
             };
             if roles[position].replace(role).is_some_and(|earlier| earlier != role) {
-                bail!(WrongCall(format!("{flag}: column {name:?} is also named by another option")));
+                bail!(UsageError(format!("{flag}: column {name:?} is also named by another option")));
             }
         }
         if args.label.is_none() {
@@ -108,7 +108,7 @@ impl Columns {
             columns.push(Column { name, role });
         }
         if !columns.iter().any(Column::is_feature) {
-            bail!(WrongCall(format!("no column of {} is left to learn from", layout.file)));
+            bail!(UsageError(format!("no column of {} is left to learn from", layout.file)));
         }
         Ok(Self { named: layout.header.is_some(), decimal: args.decimal, columns })
     }
@@ -169,7 +169,7 @@ fn default_label(layout: &Layout, folded: &[String], roles: &[Option<ColumnRole>
     let candidates = (0..folded.len()).filter(|&position| roles[position].is_none()).filter(is_candidate);
     match candidates.collect::<Vec<_>>()[..] {
         [position] => Ok(position),
-        _ => bail!(WrongCall(format!("name the column to predict with --label; {}", describe(layout)))),
+        _ => bail!(UsageError(format!("name the column to predict with --label; {}", describe(layout)))),
     }
 }
 

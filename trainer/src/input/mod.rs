@@ -21,7 +21,7 @@ pub use self::columns::{ColumnArgs, ColumnRole, Columns};
 use self::layout::Layout;
 pub use self::lines::Place;
 use self::lines::{Lines, Sample};
-use crate::WrongCall;
+use crate::UsageError;
 
 /// An open data file.
 pub struct Source {
@@ -104,7 +104,7 @@ impl Source {
         }
         match args.choices().next() {
             None => Ok(Schema::Sparse),
-            Some((flag, ..)) => bail!(WrongCall(format!(
+            Some((flag, ..)) => bail!(UsageError(format!(
                 "{flag} is for the columns of a table, but {} lists features by index (if not, pass --format)",
                 self.sample.name
             ))),

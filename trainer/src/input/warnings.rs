@@ -18,7 +18,7 @@ pub fn about<'a>(layout: &'a Layout, columns: &'a Columns) -> impl Iterator<Item
     columns.columns.iter().enumerate().filter_map(move |(position, column)| {
         let cells = layout.cells(position);
         let (line, warning) = match column.role {
-            ColumnRole::Categorical => near_twins(cells),
+            ColumnRole::Categorical => similar_spellings(cells),
             ColumnRole::Numeric | ColumnRole::Label if points_may_group => grouped_thousands(cells),
             _ => None,
         }?;
@@ -26,7 +26,7 @@ pub fn about<'a>(layout: &'a Layout, columns: &'a Columns) -> impl Iterator<Item
     })
 }
 
-fn near_twins<'a>(cells: impl Iterator<Item = (u64, &'a [u8])>) -> Option<(u64, String)> {
+fn similar_spellings<'a>(cells: impl Iterator<Item = (u64, &'a [u8])>) -> Option<(u64, String)> {
     let mut spellings = HashMap::default();
     let mut warning = None;
     for (line, cell) in cells {

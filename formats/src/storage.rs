@@ -22,8 +22,8 @@ pub trait Storage {
         Box::pin(async { Ok(stat.await?.map(|stat| stat.bytes)) })
     }
 
-    /// If this storage's directory is a symbolic link, returns its target.
-    fn link_target(&self) -> LocalBoxFuture<'static, Result<Option<String>>> {
+    /// If the directory `name` is a symbolic link, returns its target. An empty name means this storage's own directory.
+    fn link_target(&self, _name: &str) -> LocalBoxFuture<'static, Result<Option<String>>> {
         Box::pin(std::future::ready(Ok(None)))
     }
     fn read(&self, path: &str, range: Range<u64>) -> LocalBoxFuture<'static, Result<Bytes>>;

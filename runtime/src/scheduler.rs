@@ -282,7 +282,13 @@ impl StateBackend {
                 let listener = listener.try_clone().and_then(tokio::net::TcpListener::from_std);
                 let listener = listener.map_err(|error| Error::Failed(format!("cannot listen: {error}")))?;
                 // While standing by, close every incoming connection, so that nodes try the other schedulers.
-                let hanging_up = actix_rt::spawn(async move { while listener.accept().await.is_ok() {} });
+                let hanging_up = actix_rt::spawn(async move {
+                    loop {
+                        if listener.accept().await.is_err() {
+                            tokio::time::sleep(Duration::from_millis(100)).await;
+                        }
+                    }
+                });
                 let elected = etcd.campaign(patience).await;
                 hanging_up.abort();
                 let Some(leadership) = elected?.map(Rc::new) else { return Ok(None) };

@@ -71,7 +71,7 @@ fn jobs_that_share_a_directory_resume_their_own_checkpoints_and_remove_no_others
     let mut renamed = Cluster::start(0, &format!("--job c --checkpoint {} --resume --workers 0", text(url)));
     renamed.add_server("--job c");
     renamed.settled(1);
-    assert!(renamed.scheduler.log().contains("which is of job \"b\""));
+    assert!(renamed.scheduler.log().contains("which belongs to job \"b\""));
 }
 
 #[test]
@@ -149,4 +149,69 @@ fn a_save_on_a_base_that_was_damaged_can_be_loaded() {
     fs::write(blocks, bytes).unwrap();
     run.save(url, 1, 2.0);
     assert_eq!(resumed("job", url), [2.0, 1.0]);
+}
+
+#[test]
+fn pruning_spares_the_target_of_a_link_and_the_base_of_a_renamed_delta() {
+    let (directory, archive) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let (url, run) = (directory.path(), Run::start(builder("a", directory.path())));
+    let archived = PathBuf::from(run.save(archive.path(), 10_000, 1.0).url);
+    std::os::unix::fs::symlink(&archived, url.join(archived.file_name().unwrap())).unwrap();
+    run.save(url, 10_000, 2.0);
+    fs::rename(run.save(url, 1, 3.0).url, url.join("best")).unwrap();
+    [4.0, 5.0, 6.0].into_iter().for_each(|value| drop(run.save(url, 10_000, value)));
+    assert_eq!([resumed("a", &archived), resumed("a", &url.join("best"))], [[1.0, 1.0], [3.0, 2.0]]);
+}
+
+#[test]
+fn a_named_checkpoint_that_is_replaced_is_not_resumed_from_the_successors_of_the_old_one() {
+    let directory = TempDir::new().unwrap();
+    let (elsewhere, best) = (directory.path().join("elsewhere"), directory.path().join("best"));
+    let put_best =
+        |value| fs::rename(Run::start(builder("a", &elsewhere)).save(&elsewhere, 10_000, value).url, &best).unwrap();
+    put_best(1.0);
+    Run::start(builder("a", &best).resume(true)).save(&best, 10_000, 2.0);
+    assert_eq!(resumed("a", &best), [2.0; 2]);
+    fs::remove_dir_all(&best).unwrap();
+    put_best(3.0);
+    assert_eq!(resumed("a", &best), [3.0; 2]);
+}
+
+#[test]
+fn a_link_to_nothing_and_a_half_copied_checkpoint_fail_rather_than_start_from_scratch() {
+    let directory = TempDir::new().unwrap();
+    let (url, run) = (directory.path(), Run::start(builder("a", directory.path())));
+    fs::rename(run.save(url, 1, 1.0).url, url.join("copy")).unwrap();
+    fs::remove_file(url.join("copy/manifest.json")).unwrap();
+    std::os::unix::fs::symlink(url.join("gone"), url.join("latest")).unwrap();
+    for (name, cause) in [("copy", "manifest"), ("latest", "link to nothing")] {
+        let error = run.job.resume(text(&url.join(name))).wait().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn the_remains_of_an_interrupted_save_are_removed_before_the_next_begins() {
+    let directory = TempDir::new().unwrap();
+    let (url, run) = (directory.path(), Run::start(builder("a", directory.path())));
+    let remains = PathBuf::from(run.save(url, 1, 1.0).url);
+    fs::remove_file(remains.join("manifest.json")).unwrap();
+    // Its one server is gone, so the next save fails.
+    let mut cluster = Cluster::start(0, "--job a --workers 0");
+    cluster.add_server("--job a");
+    cluster.settled(1);
+    cluster.servers[0].signal(nix::sys::signal::Signal::SIGKILL);
+    cluster.until("the loss", |status| status.lost > 0);
+    cluster.admin.save(text(url)).wait().unwrap_err();
+    assert_eq!(children(url), [] as [PathBuf; 0]);
+}
+
+#[test]
+fn the_trainers_checkpoints_carry_its_job_name() {
+    let directory = TempDir::new().unwrap();
+    let (data, url) = (directory.path().join("data.csv"), directory.path().join("checkpoints"));
+    fs::write(&data, format!("colour,clicked\n{}", "red,1\nblue,0\n".repeat(50))).unwrap();
+    crate::support::json(&format!("train {} --label clicked --job a --checkpoint {}", text(&data), text(&url)));
+    let owner = fs::read_to_string(children(&url)[0].join("owner.json")).unwrap();
+    assert_eq!(owner, r#"{"version":1,"job":"a","follows":null}"#);
 }

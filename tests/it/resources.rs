@@ -59,7 +59,7 @@ fn assert_refused(result: Result<()>, words: &str) {
 /// Joins workers until one is refused, and returns those that were not.
 fn join_until_refused(cluster: &Cluster, words: &[&str]) -> Vec<Job> {
     let mut jobs = Vec::new();
-    while jobs.len() < 64 {
+    while jobs.len() < 300 {
         match join(cluster) {
             Ok(job) => jobs.push(job),
             refused => {
@@ -250,4 +250,17 @@ fn retried_pulls_and_pushes_do_not_grow_a_server() {
     assert_error(impatient.barrier().wait(), Error::Timeout, &["scheduler"]);
     // Unbounded, the pulls would take 96 MB of it and the pushes 144 MB.
     assert!(cluster.servers[0].memory_kb("VmHWM") < 70_000, "{} kB", cluster.servers[0].memory_kb("VmHWM"));
+}
+
+#[test]
+fn a_server_with_four_threads_saves_at_the_usual_limit_of_descriptors() {
+    let mut cluster = cluster(0, "--on-worker-loss fail", "", "");
+    cluster.add_server_after("ulimit -n 1024", "--threads 4");
+    let jobs = join_until_refused(&cluster, &["server", "file descriptors"]);
+    let (table, directory) = (table(&jobs[0]), tempfile::tempdir().unwrap());
+    assert!(jobs.len() > 200, "only {} workers", jobs.len());
+    assert_eq!(fill(&table, BATCH), (BATCH, Ok(())));
+    cluster.admin.save(directory.path().to_str().unwrap()).wait().unwrap();
+    assert_no_restart(&cluster.until_it_says("file descriptors"));
+    assert_kept(&table, BATCH);
 }

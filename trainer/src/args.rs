@@ -135,7 +135,7 @@ pub struct ClusterArgs {
     /// This worker's rank in the running cluster; rank 0 tests and writes the model [default: the next free one]
     #[arg(long, env = "PARAMESH_RANK", value_name = "I", requires = "scheduler")]
     pub rank: Option<u32>,
-    /// The name of the running cluster's job
+    /// The job's name, which a running cluster must have, and which marks its checkpoints
     #[arg(long, env = "PARAMESH_JOB", value_name = "NAME")]
     pub job: Option<String>,
     /// Servers in the embedded cluster [default: one for each copy]

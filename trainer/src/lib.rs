@@ -110,14 +110,13 @@ fn train_as_worker(run: &Run, scheduler: &str, args: &ClusterArgs, fetch: bool) 
 
 fn train_embedded(run: &Arc<Run>, args: &ClusterArgs, fetch: bool) -> Result<Outcome> {
     let (servers, workers) = (args.servers.unwrap_or(args.replicas), args.workers.unwrap_or(1));
-    let cluster = LocalCluster::builder()
+    let builder = LocalCluster::builder()
         .servers(servers)
         .threads(args.threads)
         .workers(workers)
         .replicas(args.replicas)
-        .partitions(args.partitions.unwrap_or(PARTITIONS_PER_SHARD * servers * args.threads))
-        .start()?;
-    let cluster = Arc::new(cluster);
+        .partitions(args.partitions.unwrap_or(PARTITIONS_PER_SHARD * servers * args.threads));
+    let cluster = Arc::new(args.job.iter().fold(builder, |builder, name| builder.job_name(name)).start()?);
     report::describe(run, workers);
     let progress = report::training_bar(run.train.rows * run.epochs);
 

@@ -4,9 +4,9 @@
 use std::sync::mpsc;
 use std::thread;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
-use paramesh_runtime::{Consistency, Init, Job, Pending, Pull, Push, Reduce, Sgd, Table};
+use paramesh_runtime::{Consistency, Error, Init, Job, Pending, Pull, Push, Reduce, Sgd, Table};
 
 use super::identity::Identity;
 use super::metrics::{Metrics, Tally};
@@ -117,6 +117,10 @@ impl<'a> Worker<'a> {
         );
         if let Some(checkpoint) = resumed.as_ref().filter(|_| self.job.rank() == 0) {
             self.progress.suspend(|| eprintln!("going on from {} (step {})", checkpoint.url, checkpoint.step));
+        } else if options.resume && self.job.rank() == 0 && self.job.clock() == 0 {
+            self.progress.suspend(|| {
+                eprintln!("there is no checkpoint in {url} to resume from, so training starts from step 0")
+            });
         }
         if let Some(interval) = options.checkpoint_every.filter(|_| self.job.rank() == 0) {
             self.job.checkpoint_every(url, interval, options.checkpoint_keep).wait()?;
@@ -153,15 +157,26 @@ impl<'a> Worker<'a> {
                 // Pull before waiting for the previous push, so that the push, the step and the pull share a round
                 // trip.
                 let parameters = self.weights.pull(&step.batch.keys).wait();
-                last_push.take().map(|push| push.wait()).transpose()?;
+                last_push.take().map(|push| self.confirm(push)).transpose()?;
                 last_push = Some(self.push(&step, &parameters?)?);
                 self.job.step().wait()?;
                 examples += step.batch.len() as u64;
                 self.progress.inc(step.batch.len() as u64);
             }
-            last_push.map(|push| push.wait()).transpose()?;
+            last_push.map(|push| self.confirm(push)).transpose()?;
             producer.join().expect("making batches does not panic").map(|()| examples)
         })
+    }
+
+    /// Waits for a push whose step has already been ended.
+    fn confirm(&self, push: Pending<()>) -> Result<()> {
+        match push.wait() {
+            Err(error @ (Error::Refused(_) | Error::PartialPush(_))) if self.run.is_synchronous() => bail!(
+                "{error}. The step has ended without those rows, so going on in this cluster gives another model than an \
+                 undisturbed run does: start a new cluster, or restore an earlier checkpoint"
+            ),
+            result => Ok(result?),
+        }
     }
 
     fn push(&self, Step { batch, completes }: &Step, parameters: &[f32]) -> Result<Pending<()>> {

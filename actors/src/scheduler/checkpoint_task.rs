@@ -87,6 +87,10 @@ impl CheckpointTask {
         directory.list().await?;
         let (storage, mut chain) = (directory.storage.clone(), chain.filter(|chain| chain.url == url));
         let is_first = chain.is_none();
+        // What an interrupted save has left may be taking the room that this one needs.
+        if let Err(error) = directory.prune(&self.job, &directory.next_name(0), None).await {
+            tracing::warn!("could not remove incomplete checkpoints: {error}");
+        }
         if let Some(bases) = &chain {
             match self.may_extend(&directory, bases).await {
                 Ok(true) => {}
@@ -195,14 +199,17 @@ impl CheckpointTask {
         let location =
             match locate(|url| self.world.storage(url), url, Some(&self.job), mode == RestoreMode::Resume).await? {
                 Some(location) => location,
-                None if mode == RestoreMode::Resume => return Ok(None),
+                None if mode == RestoreMode::Resume => {
+                    tracing::info!("there is no complete checkpoint in {url} to resume from");
+                    return Ok(None);
+                }
                 None => return Err(Error::Refused(format!("there is no complete checkpoint in {url}"))),
             };
         let (url, name) = (&location.url, &location.name);
         let manifest = Manifest::read(&*location.storage, url, name).await?;
         let info = CheckpointInfo { other_job: location.other_job, ..manifest.info(url, name) };
         if let Some(other) = &info.other_job {
-            tracing::warn!("this job has no checkpoint in {url}, so it loads {name}, which is of job {other:?}");
+            tracing::warn!("this job has no checkpoint in {url}, so it loads {name}, which belongs to job {other:?}");
         }
         loop {
             let event = CheckpointEvent::Load {

@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use paramesh_messages::Result;
 
-use super::manifest::{Manifest, is_checkpoint, manifest_path};
-use super::owner::Owner;
+use super::manifest::{Manifest, fingerprint, manifest_path};
+use super::owner::{NamedCheckpoint, Owner};
 use crate::Storage;
 
 pub fn join(url: &str, path: &str) -> String {
@@ -46,11 +46,15 @@ pub async fn locate(
     let mut directory = Directory::open(open, url).await?;
     let mut found = None;
     if directory.named.is_none() || is_resuming {
-        directory.list().await?;
+        match directory.list().await {
+            // Someone who may read one checkpoint need not be allowed to list its neighbours, and can have saved none there.
+            Err(error) if directory.named.is_some() => tracing::warn!("not looking for later checkpoints: {error}"),
+            listed => listed?,
+        }
         found = directory.newest(job).await?;
     }
     let Directory { storage, url, named, .. } = directory;
-    let found = found.or(named.map(|name| (name, None)));
+    let found = found.or(named.map(|named| (named.name, None)));
     Ok(found.map(|(name, other_job)| Location { storage, url, name, other_job }))
 }
 
@@ -58,9 +62,11 @@ pub struct Directory {
     pub storage: Rc<dyn Storage>,
     pub url: String,
     /// If the user's URL named a single checkpoint, its name. New checkpoints are then saved next to it.
-    named: Option<String>,
+    named: Option<NamedCheckpoint>,
     /// The names of its checkpoints at the last listing, oldest first, including incomplete ones.
     names: Vec<String>,
+    /// Its other directories, which may be checkpoints that a user has renamed.
+    other_names: Vec<String>,
 }
 
 impl Directory {
@@ -69,22 +75,30 @@ impl Directory {
     pub async fn open(open: impl Fn(&str) -> Result<Rc<dyn Storage>>, url: &str) -> Result<Directory> {
         let (url, storage) = (url.trim_end_matches('/'), open(url)?);
         let has_such_a_name = url.rsplit_once('/').is_some_and(|(_, name)| number_of(name).is_some());
-        if !has_such_a_name && !is_checkpoint(&*storage).await? {
-            return Ok(Directory { storage, url: url.into(), named: None, names: Vec::new() });
+        let fingerprint = fingerprint(&*storage).await?;
+        // A copy that was interrupted may have no manifest. It must fail to load, and not pass for an empty directory.
+        if !has_such_a_name && fingerprint.is_none() && !matches!(Owner::read(&*storage, url, "").await, Ok(Some(_))) {
+            return Ok(Directory { storage, url: url.into(), named: None, names: Vec::new(), other_names: Vec::new() });
         }
-        let target = storage.link_target().await?;
+        let target = storage.link_target("").await?;
         let (parent, name) = match target.as_deref().unwrap_or(url).rsplit_once('/') {
             Some(("", name)) => ("/", name),
             // The root of a bucket has no parent, so a checkpoint there gets an empty name.
             Some((parent, name)) if !parent.ends_with('/') => (parent, name),
             _ => (url, ""),
         };
-        Ok(Directory { storage: open(parent)?, url: parent.into(), named: Some(name.into()), names: Vec::new() })
+        Ok(Directory {
+            storage: open(parent)?,
+            url: parent.into(),
+            named: Some(NamedCheckpoint { name: name.into(), fingerprint }),
+            names: Vec::new(),
+            other_names: Vec::new(),
+        })
     }
 
     pub async fn list(&mut self) -> Result<()> {
-        self.names = self.storage.directories().await?;
-        self.names.retain(|name| number_of(name).is_some());
+        (self.names, self.other_names) =
+            self.storage.directories().await?.into_iter().partition(|name| number_of(name).is_some());
         self.names.sort_by_key(|name| (number_of(name), name.clone()));
         Ok(())
     }
@@ -115,7 +129,7 @@ impl Directory {
             if self.owner(job).owns(stored.as_ref()) {
                 if let Some((newer, Some(other))) = &foreign {
                     tracing::warn!(
-                        "passing over {}, which is of job {other:?}, for this job's own {name}",
+                        "passing over {}, which belongs to job {other:?}, for this job's own {name}",
                         join(url, newer)
                     );
                 }
@@ -127,13 +141,19 @@ impl Directory {
     }
 
     /// Removes `job`'s incomplete checkpoints. If `keep` is given, it also removes the complete ones, except the newest
-    /// `keep` and their bases. `newest` is the checkpoint that the job has just saved. Returns the name of another job
+    /// `keep` and their bases. `newest` is the checkpoint that the job has just saved, or is about to. Returns the name of another job
     /// that saves here, if it finds one.
     pub async fn prune(&self, job: &str, newest: &str, keep: Option<usize>) -> Result<Option<String>> {
         let (mut kept, mut needed, mut other_job) = (0, BTreeSet::new(), None);
+        // A checkpoint that a user has renamed is theirs to remove, and needs its bases until then.
+        for name in self.other_names.iter().filter(|_| keep.is_some()) {
+            needed.extend(
+                Manifest::read(&*self.storage, &self.url, name).await.into_iter().flat_map(|manifest| manifest.bases),
+            );
+        }
         // Go from newest to oldest, so that a delta is always removed before its base.
         for (age, name) in self.names.iter().rev().enumerate() {
-            let is_complete = self.is_complete(name).await?;
+            let Ok(is_complete) = self.is_complete(name).await else { continue };
             // If all complete checkpoints are kept, read only the newest two, which is enough to notice another job.
             if is_complete && keep.is_none() && age > 1 {
                 continue;
@@ -144,6 +164,10 @@ impl Directory {
             let may_be_starting = stored.is_none() && !is_complete && number_of(name) >= number_of(newest);
             if may_be_starting || !self.owner(job).owns(stored.as_ref()) {
                 other_job = other_job.or(stored.map(|stored| stored.job).filter(|other| other != job));
+                continue;
+            }
+            // Removing files through a link would destroy a checkpoint that is kept elsewhere.
+            if self.storage.link_target(name).await?.is_some() {
                 continue;
             }
             if is_complete {

@@ -64,12 +64,13 @@ struct ManifestEnvelope<'a> {
     checkpoint: &'a RawValue,
 }
 
-/// Whether the directory of `storage` is itself a checkpoint, whatever it is called. Another program's `manifest.json`
-/// does not make it one.
-pub(super) async fn is_checkpoint(storage: &dyn Storage) -> Result<bool> {
-    let Some(size @ 1..) = storage.size("manifest.json").await? else { return Ok(false) };
+/// If the directory of `storage` is itself a complete checkpoint, whatever it is called, returns a number that tells it from
+/// other checkpoints. Another program's `manifest.json` does not make it one.
+pub(super) async fn fingerprint(storage: &dyn Storage) -> Result<Option<u32>> {
+    let Some(size @ 1..) = storage.size("manifest.json").await? else { return Ok(None) };
+    // The start has the checksum of the rest.
     let start = storage.read("manifest.json", 0..size.min(256)).await?;
-    Ok(String::from_utf8_lossy(&start).contains(FORMAT))
+    Ok(String::from_utf8_lossy(&start).contains(FORMAT).then(|| crc32fast::hash(&start)))
 }
 
 pub fn manifest_path(name: &str) -> String {

@@ -17,11 +17,18 @@ pub struct Owner {
     version: u32,
     pub job: String,
     /// If the job's checkpoint URL named a single checkpoint instead of a directory, that checkpoint's name.
-    pub follows: Option<String>,
+    pub follows: Option<NamedCheckpoint>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NamedCheckpoint {
+    pub name: String,
+    /// It changes if another checkpoint is given that name. It is `None` if the checkpoint is gone or incomplete.
+    pub fingerprint: Option<u32>,
 }
 
 impl Owner {
-    pub fn new(job: &str, follows: Option<String>) -> Owner {
+    pub fn new(job: &str, follows: Option<NamedCheckpoint>) -> Owner {
         Owner { version: VERSION, job: job.into(), follows }
     }
 
@@ -33,7 +40,7 @@ impl Owner {
 
     /// Reads the owner of the checkpoint `name`. Returns `None` if it has no owner file.
     pub async fn read(storage: &dyn Storage, url: &str, name: &str) -> Result<Option<Owner>> {
-        let path = format!("{name}/{OWNER_FILE}");
+        let path = if name.is_empty() { OWNER_FILE.into() } else { format!("{name}/{OWNER_FILE}") };
         let Some(size) = storage.size(&path).await? else { return Ok(None) };
         let bytes = if size == 0 { Default::default() } else { storage.read(&path, 0..size.min(MAX_BYTES)).await? };
         match serde_json::from_slice::<Owner>(&bytes) {
@@ -51,6 +58,8 @@ impl Owner {
     pub(super) fn owns(&self, stored: Option<&Owner>) -> bool {
         let follows = stored.and_then(|stored| stored.follows.as_ref());
         stored.is_none_or(|stored| stored.job == self.job)
-            && self.follows.as_ref().is_none_or(|own| Some(own) == follows)
+            && self.follows.as_ref().is_none_or(|own| {
+                follows.is_some_and(|other| other == own || other.name == own.name && own.fingerprint.is_none())
+            })
     }
 }

@@ -53,7 +53,14 @@ pub(crate) async fn open_reader(
         .await?
         .ok_or_else(|| Error::Refused(format!("there is no complete checkpoint in {url}")))?;
     let reader = CheckpointReader::open(found.storage, &found.url, &found.name).await?;
-    let info = reader.manifest.info(&found.url, &found.name);
+    if let Some(other) = &found.other_job {
+        tracing::warn!(
+            "this job has no checkpoint in {}, so it loads {}, which belongs to job {other:?}",
+            found.url,
+            found.name
+        );
+    }
+    let info = CheckpointInfo { other_job: found.other_job, ..reader.manifest.info(&found.url, &found.name) };
     Ok((reader, info))
 }
 

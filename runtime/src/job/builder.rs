@@ -192,7 +192,17 @@ impl JobBuilder {
             }
             drop(joined);
             if !self.observer {
-                session.control.ask_within(Ask::Joined, self.timeout).await?;
+                match session.control.ask_within(Ask::Joined, self.timeout).await {
+                    // The scheduler may yet hear it, and would take a failed `connect` for the loss of a worker.
+                    Err(Error::Timeout(_)) => {
+                        let control = session.control.clone();
+                        let repeat = async move {
+                            while let Err(Error::Timeout(_)) = control.ask_within(Ask::Joined, None).await {}
+                        };
+                        session.client.do_send(Envelope(RunTask(Box::new(|_| Box::pin(repeat)))));
+                    }
+                    answer => drop(answer?),
+                }
                 session.client.do_send(Envelope(Joined));
             }
             unjoined.disarm();

@@ -44,6 +44,11 @@ fn limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
+/// How many ports this process accepts nodes on: one for a scheduler, and one for each shard.
+pub fn ports() -> usize {
+    PORTS.load(Relaxed) as usize
+}
+
 /// Raises the soft limit on open files to the hard limit. If the system refuses, the soft limit stays as it is.
 pub fn raise_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);

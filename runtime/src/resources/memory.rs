@@ -17,6 +17,8 @@ use rustix::process::{Resource, getrlimit};
 /// The minimum and maximum safety margin, which new rows may not use. The margin is a sixth of each limit, clamped to
 /// this range, and never more than half of the limit.
 const MARGIN_BYTES: (usize, usize) = (96 << 20, 1 << 30);
+/// What each shard after the first adds to the minimum. A shard's buffers for a checkpoint take about this much.
+const SHARD_MARGIN_BYTES: usize = 64 << 20;
 
 /// The open files to measure with, and the id of the process that opened them. A forked child must open its own.
 static GAUGES: Mutex<Option<(u32, Arc<Gauges>)>> = Mutex::new(None);
@@ -53,7 +55,8 @@ fn field(text: &str, name: &str) -> Option<usize> {
 }
 
 fn headroom(bound: MemoryBound, limit: usize, used: usize) -> Headroom {
-    let margin_bytes = (limit / 6).clamp(MARGIN_BYTES.0, MARGIN_BYTES.1).min(limit / 2);
+    let least = MARGIN_BYTES.0 + SHARD_MARGIN_BYTES * super::descriptors::ports().saturating_sub(1);
+    let margin_bytes = (limit / 6).min(MARGIN_BYTES.1).max(least).min(limit / 2);
     Headroom { bound, left_bytes: limit.saturating_sub(used), margin_bytes }
 }
 

@@ -84,6 +84,9 @@ impl Backend {
     /// Returns the object store, or `None` for a directory that does not exist.
     fn store(&self) -> Result<Option<Arc<dyn ObjectStore>>, Failure> {
         Ok(match self {
+            Backend::Directory(path) if path.is_symlink() && !path.try_exists()? => {
+                return Err(format!("{} is a link to nothing", path.display()).into());
+            }
             Backend::Directory(path) if !path.try_exists()? => None,
             Backend::Directory(path) => Some(Arc::new(LocalFileSystem::new_with_prefix(path)?.with_fsync(true))),
             Backend::Bucket(store) => Some(store.clone()),
@@ -131,19 +134,28 @@ impl Storage for ObjectStorage {
             let Some(store) = backend.store()? else { return Ok(Vec::new()) };
             // List a local directory directly: `object_store` fails the whole listing if one name is not a valid path.
             if let Backend::Directory(root) = backend {
-                let entries = std::fs::read_dir(root)?.collect::<Result<Vec<_>, _>>()?;
-                let directories = entries.iter().filter(|entry| entry.path().is_dir());
-                return Ok(directories.filter_map(|entry| entry.file_name().into_string().ok()).collect());
+                let mut names = Vec::new();
+                for entry in std::fs::read_dir(root)?.collect::<Result<Vec<_>, _>>()? {
+                    // An entry that cannot be looked at may be the newest checkpoint, so that is an error.
+                    let is_directory = match entry.file_type()? {
+                        kind if kind.is_symlink() => entry.path().try_exists()? && entry.path().is_dir(),
+                        kind => kind.is_dir(),
+                    };
+                    names.extend(entry.file_name().into_string().ok().filter(|_| is_directory));
+                }
+                return Ok(names);
             }
             let listed = store.list_with_delimiter(None).await?.common_prefixes;
             Ok(listed.iter().filter_map(|path| path.filename().map(String::from)).collect())
         })
     }
 
-    fn link_target(&self) -> LocalBoxFuture<'static, Result<Option<String>>> {
-        self.run("follow", "", async |backend, _| match backend {
-            Backend::Directory(path) if path.is_symlink() => Ok(path.canonicalize()?.to_str().map(String::from)),
-            _ => Ok(None),
+    fn link_target(&self, name: &str) -> LocalBoxFuture<'static, Result<Option<String>>> {
+        let below = name.to_owned();
+        self.run("follow", name, async move |backend, _| {
+            let Backend::Directory(mut path) = backend else { return Ok(None) };
+            path.extend(Some(below).filter(|below| !below.is_empty()));
+            Ok(if path.is_symlink() { Some(path.canonicalize()?.to_string_lossy().into()) } else { None })
         })
     }
 

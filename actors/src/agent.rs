@@ -308,6 +308,19 @@ impl NodeAgent {
     fn on_notice(&mut self, notice: Notice, context: &mut Context<Self>) {
         match notice {
             Notice::Heard => {}
+            Notice::CannotSave(reason) => {
+                let (now, patience) = (self.base.now, self.base.setup.patience);
+                let limit = |question: &Question| question.timeout.unwrap_or(patience);
+                for (_, (question, _)) in
+                    self.questions.extract_if(.., |_, (question, since)| now > *since + limit(question))
+                {
+                    let error = format!(
+                        "waited {:.1?} for the scheduler, which cannot save its state: {reason}",
+                        limit(&question)
+                    );
+                    let _ = question.reply.send(Err(Error::Timeout(error)));
+                }
+            }
             Notice::WantStacks => {
                 let (link, stacks) = (self.link.as_deref().cloned(), self.base.world.stacks());
                 context.spawn(actix::fut::wrap_future(async move {

@@ -1,14 +1,13 @@
 //! The links that a worker or a primary has dialed to shards: making them, noticing that they are dead, and making
 //! them again. Whatever was unanswered on a lost link is its owner's to send again.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use paramesh_messages::{Health, Message, Rank, Reply, Request, Room, ShardId, View};
+use paramesh_messages::{Health, Message, Rank, Reply, Request, ShardId, View};
 use paramesh_protocol::LinkId;
 use paramesh_protocol::probe::{Branch, reached};
-use paramesh_protocol::shard::Outgoing;
 
 use crate::link::OwnedLink;
 use crate::{Caller, Closure, Inbox, Link, World};
@@ -35,10 +34,6 @@ pub struct Peer {
     pub closure: Option<Closure>,
     /// The ranks that its last pong said it waits for.
     pub waiting_for: Vec<Rank>,
-    /// The sizes of the replication frames that it has not answered.
-    pub unanswered: VecDeque<usize>,
-    /// What a backup last said that it can take.
-    pub room: Room,
 }
 
 #[derive(Default)]
@@ -48,12 +43,6 @@ enum State {
     Open(OwnedLink),
     /// Messages are dropped until the next tick, which spaces out the dialing.
     Broken,
-}
-
-impl Peer {
-    pub fn is_broken(&self) -> bool {
-        matches!(self.state, State::Broken)
-    }
 }
 
 impl Peers {
@@ -69,7 +58,7 @@ impl Peers {
         self.peers.iter().map(|(&shard, peer)| (shard, peer))
     }
 
-    pub fn send(&mut self, view: &View, to: ShardId, request: Request) -> &mut Peer {
+    pub fn send(&mut self, view: &View, to: ShardId, request: Request) {
         let peer = self.peers.entry(to).or_default();
         if let State::Idle = peer.state {
             peer.state = match view.shard(to).filter(|shard| shard.health != Health::Gone) {
@@ -84,16 +73,10 @@ impl Peers {
         if let State::Open(link) = &peer.state {
             link.send(Message::ToShard { to, epoch: view.epoch, request });
         }
-        peer
-    }
-
-    /// Sends the backups what `out` has for them, and notes the size of each frame until it is answered.
-    pub fn replicate(&mut self, view: &View, out: &mut Outgoing, frame_bytes: usize) {
-        out.send_items(frame_bytes, |to, request, bytes| self.send(view, to, request).unanswered.push_back(bytes));
     }
 
     /// Notes a reply, and returns whose it is. There is nobody if it came on a link that was given up.
-    pub fn heard(&mut self, link: &Link, reply: &mut Reply) -> Option<(ShardId, &mut Peer)> {
+    pub fn heard(&mut self, link: &Link, reply: &mut Reply) -> Option<ShardId> {
         let from = *self.by_link.get(&link.id())?;
         let peer = self.peers.get_mut(&from)?;
         match reply {
@@ -103,7 +86,7 @@ impl Peers {
             _ => {}
         }
         (peer.silent, peer.link_silent, peer.given_up, peer.closure) = (Duration::ZERO, Duration::ZERO, 0, None);
-        Some((from, peer))
+        Some(from)
     }
 
     pub fn closed(&mut self, link: &Link, closure: Closure) {
@@ -135,7 +118,7 @@ impl Peers {
             }
             reached(Branch::PeerRedialed);
             (peer.state, peer.link_silent) = (State::Idle, Duration::ZERO);
-            peer.unanswered.clear();
+
             lost.push(shard);
         }
         lost

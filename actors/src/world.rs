@@ -3,7 +3,10 @@
 use std::cell::RefCell;
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
+
+use paramesh_protocol::control::State;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
@@ -75,19 +78,19 @@ pub trait StateStore {
     fn load(&self) -> LocalBoxFuture<'static, Result<Option<Bytes>>>;
     /// Replaces the state, whole and durably. `Error::Evicted` means that another scheduler owns the store now;
     /// any other failure is tried again. `Error::Refused` means that something has run out, such as the disk.
-    fn save(&self, state: Bytes) -> LocalBoxFuture<'static, Result<()>>;
+    fn save(&self, state: Arc<State>) -> LocalBoxFuture<'static, Result<()>>;
 }
 
 /// State that outlives a panic, but not the process.
 #[derive(Default)]
-pub struct MemoryStore(RefCell<Option<Bytes>>);
+pub struct MemoryStore(RefCell<Option<Arc<State>>>);
 
 impl StateStore for MemoryStore {
     fn load(&self) -> LocalBoxFuture<'static, Result<Option<Bytes>>> {
-        Box::pin(std::future::ready(Ok(self.0.borrow().clone())))
+        Box::pin(std::future::ready(Ok(self.0.borrow().as_deref().map(State::encode))))
     }
 
-    fn save(&self, state: Bytes) -> LocalBoxFuture<'static, Result<()>> {
+    fn save(&self, state: Arc<State>) -> LocalBoxFuture<'static, Result<()>> {
         self.0.replace(Some(state));
         Box::pin(std::future::ready(Ok(())))
     }

@@ -44,6 +44,8 @@ pub enum Notice {
     /// The node is no longer, or was never, part of the cluster.
     Dismissed(Result<()>),
     WantStacks,
+    /// An answer for the node is held back, because the scheduler cannot save its state for this reason.
+    CannotSave(String),
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,19 +5,18 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Blob, Config, Epoch, Error, Member, PartitionId, Rank, ReplicaId, Result, Room, SaveId, ShardId, Step, TableId,
-    Term,
+    Blob, ConfigChange, Epoch, Error, GroupId, Member, PartitionRange, Rank, ReplicaId, Result, Room, SaveId, ShardId,
+    Step, TableId, Term,
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Request {
     Ping,
-    Write(Vec<(PartitionId, Write)>),
+    Write(Vec<(GroupId, Write)>),
     Read(Vec<Read>),
-    /// The reads of this chunk in these partitions were given up on. Those that still wait are answered with an error.
+    /// The reads of this chunk were given up on. Those that still wait are answered with an error.
     Cancel {
         chunk: u64,
-        partitions: Vec<PartitionId>,
     },
     /// Always answered by one [`Reply::Matched`].
     Replicate(Vec<Replicated>),
@@ -31,7 +30,7 @@ pub enum Reply {
         waiting_for: Vec<Rank>,
     },
     Written(Vec<WriteAck>),
-    Read(Vec<(ReadId, Result<Blob>)>),
+    Read(Vec<(PieceId, Result<Blob>)>),
     Matched {
         copies: Vec<Matched>,
         /// What the backup can take besides the entries that it has.
@@ -50,10 +49,13 @@ pub struct Author {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Write {
     pub author: Author,
-    /// Consecutive from 0 for each member and partition (ONCE).
+    /// Consecutive from 0 for each member and group (ONCE). When a group is split, both halves go on from its numbers.
     pub sequence: u64,
-    /// The author has the answers to all lower numbers, so the partition may forget them.
+    /// The author has the answers to all lower numbers, so the group may forget them.
     pub settled: u64,
+    /// Those of the group's partitions that its keys may be in. A call names each partition in only one of its writes.
+    /// It is empty if the group has been split since, and all of them went to the other half.
+    pub partitions: PartitionRange,
     pub op: Op,
 }
 
@@ -86,7 +88,7 @@ pub enum Verb {
     /// Writes weights, or whole rows with their optimizer state, at once even in a synchronous table.
     /// A section's argument, if not 0, sets the table's update count.
     Load,
-    /// Changes the weights of a tensor's named blocks or, where a section has no keys, of all a table's stored rows.
+    /// Changes the weights of a tensor's named blocks or, where a section has no keys, of the table's rows in the write's partitions.
     Whole(Change),
 }
 
@@ -116,22 +118,24 @@ pub struct Pushed {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct WriteAck {
-    pub partition: PartitionId,
+    pub group: GroupId,
     pub sequence: u64,
     pub refusal: Option<Box<Error>>,
 }
 
+/// Names one request of a worker's call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ReadId {
+pub struct PieceId {
     pub chunk: u64,
     pub piece: u32,
+    /// The partitions that it is for, which are all in one group.
+    pub partitions: PartitionRange,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Read {
-    pub id: ReadId,
-    pub partition: PartitionId,
-    /// The steps that the partition must have applied before it answers (FRESH).
+    pub id: PieceId,
+    /// The steps that the group must have applied before it answers (FRESH).
     pub after: Step,
     pub query: Query,
 }
@@ -144,16 +148,16 @@ pub enum Query {
     Contains(Blob),
     /// One section, which names rows as in [`Verb::Whole`]. The answer is an exact sum.
     Reduce(Reduction, Blob),
-    /// The answer is a section of rows from index position `from` on, then, if there are more, a section whose one key
+    /// The answer is a section of one partition's rows from index position `from` on, then, if there are more, a section whose one key
     /// is the next position.
     Scan { table: TableId, from: u64 },
-    /// The answer is this rank's clock, as a `u64`.
+    /// The answer is this rank's clock in each group, as a `u64`.
     Clock(Rank),
     /// Takes the place of a read that there was no memory to receive.
     Refuse(Box<Error>),
 }
 
-/// One step in a partition's history. Copies that apply the same entries hold the same bits (SAME).
+/// One step in a group's history. Copies that apply the same entries hold the same bits (SAME).
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Entry {
     /// The term of the primary that numbered it.
@@ -161,12 +165,15 @@ pub struct Entry {
     pub command: Command,
     /// The most memory that applying it adds. Each copy reserves that much from when it has the entry (ROOM).
     pub growth_bytes: u64,
+    /// Why the primary has taken the rows of some partitions out of this write, if it has.
+    pub left_out: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Command {
     Write(Write),
-    Configure(Arc<Config>),
+    /// Its tables are given as changes to those that the group has after the entries before it.
+    Configure(Arc<ConfigChange>),
     /// Starts a new generation of change stamps, where the snapshot for a new copy is taken.
     Mark,
 }
@@ -174,7 +181,7 @@ pub enum Command {
 /// One item of the ordered stream from a primary to another copy.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Replicated {
-    pub partition: PartitionId,
+    pub group: GroupId,
     pub term: Term,
     /// Which of the receiver's copies this is for.
     pub replica_id: ReplicaId,
@@ -199,19 +206,19 @@ pub enum ReplicationItem {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum SnapshotPart {
-    /// A slice of the partition's records, which come first.
+    /// A slice of the group's records, which come first.
     Records {
         slice: Blob,
         last: bool,
     },
-    /// Sections of whole rows, each followed by its stamp.
+    /// Sections of whole rows, each followed by its stamp. All the rows of a section are in one partition.
     Rows(Blob),
     End,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Matched {
-    pub partition: PartitionId,
+    pub group: GroupId,
     pub term: Term,
     pub replica_id: ReplicaId,
     /// The copy has the primary's entries up to this number.
@@ -233,6 +240,11 @@ impl Op {
             Op::Rows(_, blob) | Op::Tick { pushed: blob, .. } => Some(blob),
             _ => None,
         }
+    }
+
+    /// The same with only the rows that `slice` keeps.
+    pub fn sliced(&self, slice: impl FnOnce(&Blob) -> Blob) -> Op {
+        if let Op::Rows(verb, blob) = self { Op::Rows(*verb, slice(blob)) } else { self.clone() }
     }
 }
 
@@ -258,7 +270,7 @@ impl ReplicationItem {
     pub fn weight(&mut self) -> usize {
         let config = match self {
             ReplicationItem::Entry { entry: Entry { command: Command::Configure(config), .. }, .. } => {
-                16 * config.seats.len() + 512 * config.tables.len()
+                16 * config.seats.len() + 512 * config.tables.added.len()
             }
             _ => 0,
         };
@@ -276,6 +288,17 @@ impl Query {
 }
 
 impl Request {
+    /// The bytes of keys and values in each of a worker's writes or reads.
+    pub fn piece_sizes(&self) -> impl Iterator<Item = usize> {
+        let (writes, reads): (&[_], &[_]) = match self {
+            Request::Write(writes) => (writes, &[]),
+            Request::Read(reads) => (&[], reads),
+            _ => (&[], &[]),
+        };
+        let blobs = writes.iter().map(|(_, write)| write.op.blob()).chain(reads.iter().map(|read| read.query.blob()));
+        blobs.flatten().map(|blob| blob.len())
+    }
+
     pub(crate) fn for_each_blob(&mut self, visit: &mut impl FnMut(&mut Blob)) {
         match self {
             Request::Ping | Request::Cancel { .. } => {}

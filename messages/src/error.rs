@@ -36,6 +36,14 @@ pub enum Error {
     Failed(String),
 }
 
+pub fn dropped_table() -> Error {
+    Error::Refused("the table has been dropped".into())
+}
+
+pub fn short_answer() -> Error {
+    Error::Failed("a server's answer is too short".into())
+}
+
 /// Joins items for a message, cutting a long list short.
 pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 8;

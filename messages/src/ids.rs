@@ -32,8 +32,12 @@ id!(
     Member(u64), "{}"
 );
 id!(
-    /// The unit of ordering, replication, moving and checkpointing.
+    /// A fixed share of every table's keys. It is the smallest thing that can move, and the unit of checkpoints.
     PartitionId(u32), "{}"
+);
+id!(
+    /// Consecutive partitions that share a log. It has the number of the first.
+    GroupId(u32), "{}"
 );
 id!(
     /// One incarnation of a shard, drawn at random when it starts.
@@ -65,7 +69,7 @@ macro_rules! epoch_ids {
 }
 
 epoch_ids! {
-    /// The period for which one shard is a partition's primary.
+    /// The period for which one shard is a group's primary. A split begins a new one too.
     Term;
     /// Tells apart the copies that one shard has had of one partition. A copy that is dropped and made again has a new id.
     ReplicaId;
@@ -73,7 +77,7 @@ epoch_ids! {
     DataGeneration;
     /// One attempt at a checkpoint.
     SaveId;
-    /// One version of the workers, the tables and the save order, which every partition takes into its log.
+    /// One version of the workers, the tables and the save order, which every group takes into its log.
     ConfigVersion;
 }
 

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use crate::{Blob, Buffer, TableId};
+use crate::{Blob, Buffer, PartitionId, TableDef, TableId};
 
 const HEADER_BYTES: usize = 16;
 
@@ -54,6 +54,15 @@ impl Argument {
 
     pub fn update_count(self) -> Option<u64> {
         (self.0 != 0).then_some(self.0.into())
+    }
+
+    /// For the rows of a new copy: whether the scan has reached their partition, so that all its rows are about to come.
+    pub fn from_is_scanned(is_scanned: bool) -> Argument {
+        Argument(is_scanned.into())
+    }
+
+    pub fn is_scanned(self) -> bool {
+        self.0 == 1
     }
 
     /// For a block of admission counts: 0 for the present period, and 1 for the last.
@@ -118,6 +127,30 @@ impl<'a> Iterator for Sections<'a> {
         let (keys, values) = (bytemuck::cast_slice(keys), bytemuck::cast_slice(values));
         Some(Section { table: TableId(table), width, argument: Argument(argument), keys, values })
     }
+}
+
+/// The part of `blob` whose keys are in the partitions that it should `keep`. There are `count` partitions in all.
+///
+/// Every section stays, even with no keys, and a malformed blob stays whole. So each slice of a write is refused for
+/// whatever the whole write would be refused for. The section of a table that `table` does not know stays whole too.
+pub fn slice_sections<'a>(
+    blob: &Blob,
+    keep: impl Fn(PartitionId) -> bool,
+    count: usize,
+    table: impl Fn(TableId) -> Option<&'a TableDef>,
+) -> Blob {
+    let (mut writer, mut all) = (SectionWriter::new(blob.len()), sections(blob));
+    for Section { table: id, width, argument, keys, values } in &mut all {
+        let home = table(id).map(|def| def.declared.partitioner(count));
+        let kept = Vec::from_iter((0..keys.len()).filter(|&at| home.as_ref().is_none_or(|home| keep(home(keys[at])))));
+        let (kept_keys, kept_values) = writer.add_empty(id, argument, kept.len(), width);
+        for (place, &at) in kept.iter().enumerate() {
+            kept_keys[place] = keys[at];
+            kept_values[place * width..][..width].copy_from_slice(&values[at * width..][..width]);
+        }
+    }
+    // The copy lets go of a buffer that was made for the whole blob.
+    if all.is_exhausted() { Blob::copy_of(&writer.finish()) } else { blob.clone() }
 }
 
 /// Fills a buffer whose size is known beforehand.

@@ -7,7 +7,7 @@ use std::fmt::{self, Debug};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Optimizer, PartitionId, Result, Step, TableId, mix, scale_hash};
+use crate::{Error, Optimizer, PartitionId, PartitionOrder, Result, Step, TableId, mix, scale_hash};
 
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_DIM: usize = 65_536;
@@ -233,9 +233,16 @@ impl Declaration {
         Layout { width, weight_words, state_words, words, dtype, ttl }
     }
 
-    /// The function that gives a key's partition.
+    /// The function that gives a key's partition in a running cluster.
     #[inline]
     pub fn partitioner(&self, partitions: usize) -> impl Fn(u64) -> PartitionId + use<> {
+        let (stored, order) = (self.stored_partitioner(partitions), PartitionOrder::new(partitions));
+        move |key| order.running(stored(key))
+    }
+
+    /// The same, with the partitions numbered as in a checkpoint.
+    #[inline]
+    pub fn stored_partitioner(&self, partitions: usize) -> impl Fn(u64) -> PartitionId + use<> {
         // A tensor's blocks are dealt in turn. Starting by its length spreads small tensors out, yet keeps those of one
         // shape side by side, for `dot` and `axpy`.
         let first = self.tensor_len().map(|len| scale_hash(mix(len), partitions) as u64);

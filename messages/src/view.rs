@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    ConfigVersion, DataGeneration, Epoch, Error, Member, PartitionId, Rank, ReplicaId, Result, SaveId, ShardId, Step,
-    TableDef, TableId, Term, list,
+    ConfigVersion, DataGeneration, Epoch, Error, Member, PartitionId, PartitionRange, Rank, ReplicaId, Result, SaveId,
+    ShardId, Step, TableChanges, TableDef, TableId, TableList, Term, groups_of, list,
 };
 
 pub const MAX_PARTITIONS: usize = 16_384;
@@ -29,8 +29,8 @@ pub struct View {
     pub data_generation: DataGeneration,
     /// Sorted by id.
     pub shards: Vec<ShardInfo>,
-    /// Empty until the first servers have all come.
-    pub partitions: Vec<Placement>,
+    /// Empty until the first servers have all come. Views share it for as long as it stays the same.
+    pub partitions: Arc<Vec<Placement>>,
     pub config: Arc<Config>,
     pub restore: Option<Arc<RestoreOrder>>,
     /// The newest checkpoint that this cluster wrote or loaded.
@@ -71,14 +71,17 @@ pub enum Health {
     Gone,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
-    /// Changes whenever the primary does.
+    /// Changes whenever the primary does, and whenever the group is split.
     pub term: Term,
     /// The complete copies, the primary first. Never empty.
     pub copies: Vec<Holder>,
     /// A copy that is being filled.
     pub joining: Option<Holder>,
+    /// Whether it is in one group with the partition before it. The other fields are then the same for both.
+    #[serde(default)]
+    pub continues_group: bool,
 }
 
 impl Placement {
@@ -103,26 +106,26 @@ pub struct Holder {
     pub replica_id: ReplicaId,
 }
 
-/// The part of the view that each partition takes into its own log, so that its copies agree on it.
+/// The part of the view that each group takes into its own log, so that its copies agree on it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Config {
     pub version: ConfigVersion,
     /// The ranks that a step waits for, in order.
     pub seats: Vec<Seat>,
-    /// Sorted by id.
-    pub tables: Vec<Arc<TableDef>>,
+    pub tables: TableList,
     pub save: Option<SaveOrder>,
 }
 
 impl Config {
-    #[inline]
-    pub fn position(&self, table: TableId) -> Option<usize> {
-        // Ids are consecutive unless a table in between was dropped, and a call asks this for each of its sections.
-        let guess = table.0.wrapping_sub(self.tables.first()?.id.0) as usize;
-        match self.tables.get(guess) {
-            Some(def) if def.id == table => Some(guess),
-            _ => self.tables.binary_search_by_key(&table, |def| def.id).ok(),
-        }
+    /// What turns the earlier version `old` into this one.
+    pub fn change_since(&self, old: &Config) -> ConfigChange {
+        let (seats, save) = (self.seats.clone(), self.save.clone());
+        ConfigChange { version: self.version, seats, tables: self.tables.changes_since(&old.tables), save }
+    }
+
+    pub fn apply(&mut self, change: &ConfigChange) {
+        (self.version, self.seats, self.save) = (change.version, change.seats.clone(), change.save.clone());
+        self.tables.apply(&change.tables);
     }
 
     /// Fails if a table's declaration is not one that the scheduler would have accepted.
@@ -137,6 +140,15 @@ impl Config {
     pub fn has_sync_tables(&self) -> bool {
         self.tables.iter().any(|def| def.declared.is_sync())
     }
+}
+
+/// A version of the [`Config`] that lists only the tables in which it differs from an earlier one.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ConfigChange {
+    pub version: ConfigVersion,
+    pub seats: Vec<Seat>,
+    pub tables: TableChanges,
+    pub save: Option<SaveOrder>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -154,7 +166,7 @@ pub struct SaveOrder {
     pub name: String,
     /// The order that this one may be a delta on.
     pub base: Option<SaveId>,
-    /// Cut at the end of the first step that a worker marks with `id`, rather than at once. Every partition sees every
+    /// Cut at the end of the first step that a worker marks with `id`, rather than at once. Every group sees every
     /// tick, so all choose the same step.
     pub at_tick: bool,
 }
@@ -190,7 +202,16 @@ impl View {
     }
 
     pub fn placements(&self) -> impl Iterator<Item = (PartitionId, &Placement)> {
-        PartitionId::all(self.partitions.len()).zip(&self.partitions)
+        PartitionId::all(self.partitions.len()).zip(self.partitions.iter())
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = (PartitionRange, &Placement)> {
+        groups_of(&self.partitions)
+    }
+
+    /// The placement of `partitions`, which are all in one group.
+    pub fn placement(&self, partitions: PartitionRange) -> &Placement {
+        &self.partitions[partitions.first().index()]
     }
 
     pub fn is_lost(&self, placement: &Placement) -> bool {
@@ -217,6 +238,23 @@ impl View {
             "every copy of {count} partitions ({partitions}) was lost with {}; {remedy}",
             list(servers)
         ))
+    }
+
+    /// Whether this view is well formed, and has the partitions of `held` unless they have all begun anew. One that a peer
+    /// passes on is checked for that.
+    pub fn may_follow(&self, held: &View) -> bool {
+        let restored = self.restore.iter().flat_map(|order| &order.partitions);
+        let defs = self.restore.iter().flat_map(|order| &order.tables);
+        (self.data_generation != held.data_generation || self.partitions.len() == held.partitions.len())
+            && self.partitions.len().max(restored.clone().count()) <= MAX_PARTITIONS
+            && held.groups().all(|(group, _)| {
+                self.data_generation != held.data_generation
+                    || group.start == 0
+                    || !self.placement(group).continues_group
+            })
+            && self.partitions.iter().chain(restored).all(|placement| !placement.copies.is_empty())
+            && self.config.check().is_ok()
+            && defs.into_iter().all(|(def, _)| def.declared.check().is_ok())
     }
 
     /// Whether this view may replace `held` (EPOCH).

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Config, Epoch, Placement, Seat, ShardInfo, TableDef, View};
+use crate::{Config, Epoch, Placement, Seat, ShardInfo, TableChanges, View};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ViewChange {
@@ -14,9 +14,10 @@ pub struct ViewChange {
     /// The new view, with its four lists empty.
     pub rest: View,
     shards: Edit<ShardInfo>,
-    partitions: Edit<Placement>,
+    /// `None` if they are the same.
+    partitions: Option<Edit<Placement>>,
     seats: Edit<Seat>,
-    tables: Edit<Arc<TableDef>>,
+    tables: TableChanges,
 }
 
 impl ViewChange {
@@ -24,11 +25,12 @@ impl ViewChange {
         let config = Config { version: new.config.version, save: new.config.save.clone(), ..Config::default() };
         ViewChange {
             from: old.epoch,
-            rest: View { shards: Vec::new(), partitions: Vec::new(), config: Arc::new(config), ..new.clone() },
+            rest: View { shards: Vec::new(), partitions: Arc::default(), config: Arc::new(config), ..new.clone() },
             shards: Edit::between(&old.shards, &new.shards, |_, shard| shard.id),
-            partitions: Edit::between(&old.partitions, &new.partitions, |at, _| at),
+            partitions: (old.partitions != new.partitions)
+                .then(|| Edit::between(&old.partitions, &new.partitions, |at, _| at)),
             seats: Edit::between(&old.config.seats, &new.config.seats, |_, seat| seat.rank),
-            tables: Edit::between(&old.config.tables, &new.config.tables, |_, def| def.id),
+            tables: new.config.tables.changes_since(&old.config.tables),
         }
     }
 
@@ -40,11 +42,15 @@ impl ViewChange {
         let config = if old.config.version == self.rest.config.version {
             old.config.clone()
         } else {
-            let (seats, tables) = (self.seats.apply(&old.config.seats)?, self.tables.apply(&old.config.tables)?);
+            let (seats, mut tables) = (self.seats.apply(&old.config.seats)?, old.config.tables.clone());
+            tables.apply(&self.tables);
             Arc::new(Config { seats, tables, ..(*self.rest.config).clone() })
         };
-        let (shards, partitions) = (self.shards.apply(&old.shards)?, self.partitions.apply(&old.partitions)?);
-        Some(View { shards, partitions, config, ..self.rest.clone() })
+        let partitions = match &self.partitions {
+            Some(edit) => Arc::new(edit.apply(&old.partitions)?),
+            None => old.partitions.clone(),
+        };
+        Some(View { shards: self.shards.apply(&old.shards)?, partitions, config, ..self.rest.clone() })
     }
 }
 

@@ -131,10 +131,10 @@ pub fn read_refused_frame(header: &[u8], refusal: &Error) -> Result<Option<Messa
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{ReadId, Reply};
+    use crate::{PieceId, Reply};
 
     fn frame(blobs: &[&[u8]]) -> Vec<u8> {
-        let id = ReadId { chunk: 1, piece: 2 };
+        let id = PieceId { chunk: 1, piece: 2, partitions: Default::default() };
         let mut slices = Vec::new();
         write_frame(
             Reply::Read(blobs.iter().map(|bytes| (id, Ok(Blob::copy_of(bytes)))).collect()).into(),

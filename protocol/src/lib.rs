@@ -15,6 +15,8 @@
 //! This crate is private to Paramesh and changes without notice. Depend on `paramesh` instead.
 
 pub mod control;
+#[cfg(test)]
+mod data_path_tests;
 mod limits;
 pub mod probe;
 pub mod shard;

@@ -36,7 +36,8 @@ listed!(
         EndedMemberWrote,
         EntryReplaced,
         Failover,
-        Handover,
+        GroupSplit,
+Handover,
         HeldCompacted,
         HeldForView,
         LastCopyPassedTheFlag,
@@ -47,6 +48,7 @@ listed!(
         PeerRedialed,
         PromotedWithTail,
         ReadCancelled,
+ReadSliced,
         RemovedKeysForgotten,
         RequestMoved,
         RestoreRetried,
@@ -58,14 +60,17 @@ listed!(
         ServerReturned,
         ShardStuck,
         SnapshotRestarted,
+SplitWithTail,
         StaleTermFenced,
         StateSaveFailed,
+StepInterrupted,
         UnfinishedCopyDropped,
         ViewFromPeer,
         WriteAbandoned,
         WriteRedirected,
         WriteRefused,
         WriteRefusedForMemory,
+WriteSliced,
     }
 );
 
@@ -86,6 +91,10 @@ listed!(
         BackupTakesAnything,
         ReadOutlivesItsTimeout,
         TimeoutFreesTheBudget,
+SplitDropsHeldWrites,
+SplitDropsTheLog,
+SplitForgetsUnansweredWrites,
+
     }
 );
 

@@ -15,6 +15,8 @@ use crate::process::Process;
 
 /// What a server keeps free on a machine that is short of memory.
 const MARGIN_BYTES: usize = 64 << 10;
+/// By how much a server may pass what it has reserved, since it estimates each write as if no other were waiting.
+const ESTIMATE_BYTES: usize = 16 << 10;
 /// More than any piece of a call takes in the simulator's own workloads, whose frames may be smaller than a piece.
 const PIECE_BYTES: usize = 2 << 10;
 
@@ -41,7 +43,7 @@ impl Sim {
                 }
             }
             let promised = process.memory.used_bytes() + process.memory.reserved_bytes();
-            squeeze.most_bytes.set(Some(squeeze.machine_bytes.max(promised + MARGIN_BYTES / 2)));
+            squeeze.most_bytes.set(Some(squeeze.machine_bytes.max(promised + ESTIMATE_BYTES)));
         });
     }
 

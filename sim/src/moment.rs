@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use paramesh_messages::{Ask, Command, Message, Op, ReplicationItem, Reply, Request, SnapshotPart, Upcall};
+use paramesh_messages::{
+    Ask, Command, Message, Op, Placement, ReplicationItem, Reply, Request, SnapshotPart, Upcall, View,
+};
 use tokio::sync::oneshot;
 
 use crate::Sim;
@@ -41,6 +43,8 @@ pub enum Moment {
     StorageWrite,
     /// A checkpoint's manifest, in storage.
     ManifestWrite,
+    /// An epoch in which a group of partitions is split, at a node.
+    Split,
 }
 
 /// Between which processes a [`Moment`] came about. For storage, both are the process that uses it.
@@ -53,8 +57,18 @@ pub struct Sighting {
 
 pub struct Watch(Moment, oneshot::Sender<Sighting>);
 
+fn has_new_split(view: &View) -> bool {
+    let is_new =
+        |placement: &Placement| placement.term.epoch() == view.epoch && view.data_generation.epoch() != view.epoch;
+    view.partitions.windows(2).any(|pair| {
+        pair.iter().all(is_new)
+            && !pair[1].continues_group
+            && pair[0].copies.iter().all(|copy| pair[1].copies.contains(copy))
+    })
+}
+
 impl Moment {
-    pub(crate) const ALL: [Moment; 15] = {
+    pub(crate) const ALL: [Moment; 16] = {
         use Moment::*;
         [
             Write,
@@ -72,10 +86,11 @@ impl Moment {
             StateSaved,
             StorageWrite,
             ManifestWrite,
+            Split,
         ]
     };
 
-    /// One message can be several moments, such as all of a small snapshot.
+    /// One message can be several moments, such as all of a small snapshot. A change of view must come as the whole view.
     pub(crate) fn is_in(self, message: &Message) -> bool {
         let of_op = |op: &Op, rows| match op {
             Op::Rows(..) => self == rows,
@@ -97,7 +112,7 @@ impl Moment {
             }),
             Message::FromShard(Reply::Matched { copies, .. }) => self == Moment::Confirmation && !copies.is_empty(),
             Message::FromShard(Reply::Written(_)) => self == Moment::Acknowledgement,
-            Message::View(_) | Message::ViewChange(_) => self == Moment::Announcement,
+            Message::View(view) => self == Moment::Announcement || self == Moment::Split && has_new_split(view),
             Message::ToScheduler(upcall) => match &**upcall {
                 Upcall::Ask { ask: Ask::Barrier { .. }, .. } => self == Moment::Barrier,
                 Upcall::Heartbeat(beat) => {

@@ -140,14 +140,20 @@ impl Nemesis {
         sim.until(|status| status.state != paramesh_runtime::ClusterState::Starting).await?;
         while !self.kinds.is_empty() {
             sim.sleep_ms(0..150).await;
+            let mut is_resizing = false;
             for _ in 0..sim.draw(1..4) {
                 let (kind, mut near) = (sim.pick(&self.kinds), Vec::new());
                 // A machine does most harm by running short when a write is on its way to it.
                 let moments =
                     if kind == Some(Fault::SqueezeMemory) { &[Moment::Replication][..] } else { &Moment::ALL };
+                // Groups are split soon after the servers change, and only then.
+                let moments = if is_resizing && sim.one_in(2) { &[Moment::Split] } else { moments };
+                is_resizing =
+                    matches!(kind, Some(Fault::ScaleOut | Fault::ScaleIn | Fault::Terminate | Fault::CrashServer));
                 if let Some(moment) = sim.pick(moments).filter(|_| !sim.one_in(3)) {
                     let sighting = tokio::time::timeout(Duration::from_millis(100), sim.at(moment)).await;
-                    near.extend(sighting.into_iter().flat_map(|sighting| [sighting.from, sighting.to]));
+                    near.extend(sighting.into_iter().flat_map(|sighting| [sighting.to, sighting.from]));
+                    near.truncate(if kind == Some(Fault::SqueezeMemory) { 1 } else { 2 });
                 }
                 kind.and_then(|kind| self.strike(kind, &near));
                 let pause = if sim.one_in(2) { 0..10 } else { 0..120 };

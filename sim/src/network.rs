@@ -171,10 +171,11 @@ impl Sim {
                     self.sleep(Duration::from_secs_f64(message.payload_bytes() as f64 / rate as f64)).await;
                 }
                 let passes = || !from.muted.get() && !to.closed.get();
-                self.reach(|moment| moment.is_in(&message) && passes(), source, target).await;
+                let whole = passes().then(|| self.whole_view(&message)).flatten();
+                self.reach(|moment| moment.is_in(whole.as_ref().unwrap_or(&message)) && passes(), source, target).await;
                 self.passage(source, target).await;
                 if passes() {
-                    self.observe(source, target, &message);
+                    self.observe(source, target, whole.as_ref().unwrap_or(&message));
                     if target.starts_with("server-") && source != crate::nodes::SCHEDULER {
                         message = self.garbled(&message).unwrap_or(message);
                     }

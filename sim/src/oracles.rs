@@ -7,7 +7,7 @@ use std::sync::Arc;
 use paramesh_actors::Envelope;
 use paramesh_actors::shard::{CopyDigest, Inspect};
 use paramesh_messages::{
-    Answer, DataGeneration, Epoch, Message, Notice, PartitionId, Reply, Request, ShardId, Upcall, View, ViewChange,
+    Answer, DataGeneration, Epoch, Message, Notice, PartitionId, Reply, Request, ShardId, Upcall, View,
 };
 use paramesh_protocol::control::State;
 use tokio::sync::oneshot;
@@ -26,8 +26,6 @@ pub struct Oracles {
 impl Sim {
     /// Looks at a message as it is delivered.
     pub(crate) fn observe(&self, from: &str, to: &str, message: &Message) {
-        let changed = if let Message::ViewChange(change) = message { self.changed_view(change) } else { None };
-        let message = changed.as_ref().unwrap_or(message);
         if !is_routine(message) {
             self.note(|| format!("{from} -> {to}: {}", summary(message)));
         }
@@ -49,8 +47,9 @@ impl Sim {
         }
     }
 
-    /// The view that a change makes of the one that it names.
-    fn changed_view(&self, change: &ViewChange) -> Option<Message> {
+    /// If `message` is a change of view, the view that it makes of the one that it names.
+    pub(crate) fn whole_view(&self, message: &Message) -> Option<Message> {
+        let Message::ViewChange(change) = message else { return None };
         let old = self.0.oracles.views.borrow().get(&(change.rest.cluster, change.from)).cloned();
         let view = old.and_then(|old| change.apply(&old));
         if view.is_none() {

@@ -3,12 +3,14 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use paramesh_actors::StateStore;
 use paramesh_formats::{FileStat, FileWriter, Storage};
 use paramesh_messages::{Error, Result};
+use paramesh_protocol::control::State;
 
 use crate::process::Machine;
 use crate::{Moment, Sim};
@@ -196,7 +198,8 @@ impl StateStore for SavedState {
         })
     }
 
-    fn save(&self, state: Bytes) -> LocalBoxFuture<'static, Result<()>> {
+    fn save(&self, state: Arc<State>) -> LocalBoxFuture<'static, Result<()>> {
+        let state = state.encode();
         let Machine { sim, process } = self.0.clone();
         Box::pin(async move {
             sim.reach(|now| now == Moment::StateSave, &process.name, &process.name).await;

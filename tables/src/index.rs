@@ -8,10 +8,13 @@ use std::hint::select_unpredictable;
 use paramesh_messages::{mix, scale_hash};
 
 use crate::arena::{Address, Arena, PAGE_BYTES};
+use crate::kernels::prefetch;
 
 const PAGE_SLOTS: usize = PAGE_BYTES / size_of::<Slot>();
 /// A probe starts at the start of a cache line, which has this many, so that it seldom needs a second.
 const BUCKET_SLOTS: usize = 4;
+/// A server has this many pages to spare for a moment, however full it is.
+const FEW_PAGES: usize = 16;
 
 #[derive(Debug, Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -88,21 +91,34 @@ impl Index {
         &mut arena.get_mut(self.address(position), 1)[0]
     }
 
-    /// The first half of a lookup: appends a slot for each key, whose `row` says where in the index to start.
-    #[inline]
-    pub fn locate(&self, keys: &[u64], slots: &mut Vec<Slot>) {
-        let slot = |key, row| Slot { key, row, stamp: 0 };
-        if self.pages.is_empty() {
-            slots.extend(keys.iter().map(|&key| slot(key, Address::NONE)));
-        } else {
-            slots.extend(keys.iter().map(|&key| slot(key, self.address(self.home(key)))));
-        }
+    /// The first half of a lookup: a slot for `key` whose `row` says where in the index to start.
+    #[inline(always)]
+    pub fn locate(&self, key: u64) -> Slot {
+        self.locate_at(key, self.home(key))
     }
 
-    /// Starts loading the list of its pages, or the start of a long one.
     #[inline(always)]
     pub fn prefetch(&self) {
-        self.pages.chunks(16).take(8).for_each(|line| crate::kernels::prefetch(line.as_ptr().cast()));
+        prefetch(std::ptr::from_ref(self).cast());
+    }
+
+    /// Returns the position at which the search for `key` starts, and starts loading the address of its page.
+    #[inline(always)]
+    pub fn prefetch_home(&self, key: u64) -> usize {
+        let position = self.home(key);
+        prefetch(self.pages.as_ptr().wrapping_add(position / PAGE_SLOTS).cast());
+        position
+    }
+
+    /// The same as `locate`, given that position.
+    #[inline(always)]
+    pub fn locate_at(&self, key: u64, position: usize) -> Slot {
+        let page = self.pages.get(position / PAGE_SLOTS);
+        Slot {
+            key,
+            row: page.map_or(Address::NONE, |page| page.offset(position % PAGE_SLOTS * size_of::<Slot>())),
+            stamp: 0,
+        }
     }
 
     /// The second half, if the key's bucket settles it: gives a located key its row, or `Address::NONE`, and its stamp.
@@ -200,14 +216,15 @@ impl Index {
         (len * 100).div_ceil(60 * PAGE_SLOTS)
     }
 
-    /// How many new pages it takes in order to hold `more` further keys. While it grows, it has its old pages too.
+    /// How many new pages it takes in order to hold `more` further keys. While it grows, it has its old pages too,
+    /// which counts unless they are few.
     #[inline]
     pub fn growth_pages(&self, more: usize) -> usize {
         let mut pages = self.pages.len();
         while (self.len + more) * 100 > pages * PAGE_SLOTS * self.full_percent {
             pages = Index::grown(pages);
         }
-        if pages == self.pages.len() { 0 } else { pages }
+        if pages == self.pages.len() { 0 } else { pages - self.pages.len().min(FEW_PAGES) }
     }
 
     fn grown(pages: usize) -> usize {

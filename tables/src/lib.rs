@@ -9,6 +9,7 @@
 mod arena;
 mod counter;
 mod exact;
+mod format;
 mod free_runs;
 mod index;
 mod init;
@@ -16,13 +17,16 @@ mod kernels;
 mod lookups;
 mod merge;
 mod rows;
+mod table;
 
 pub use arena::Arena;
 pub use counter::Counter;
 pub use exact::{Accumulator, ExactSum};
+pub use format::{RowFormat, nearest, widen};
 pub use index::Slot;
 pub use init::Initializer;
 pub use kernels::{Vectors, copy_row, first_non_finite, prefetch_row, provide_when_idle, share_one_heap, unrolled};
 pub use lookups::{Lookups, Wanted};
 pub use merge::merge;
-pub use rows::{Rows, Writer, nearest, widen};
+pub use rows::Rows;
+pub use table::{Progress, Table, Writer};

@@ -4,13 +4,18 @@
 //! memory keeps coming however short the pieces are. A push usually names the keys that were just pulled, and then
 //! needs no lookup of its own.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
+
 use crate::arena::Arena;
 use crate::index::{Index, Slot};
 use crate::kernels::{AHEAD, upcoming};
-use crate::rows::Rows;
+use crate::table::Table;
 
 /// Past this many, a new list is begun, and the one before the last is forgotten.
 const KEPT_SLOTS: usize = 1 << 16;
+/// How many lookups a table remembers. That covers the frames of a few calls.
+const KEPT_LOOKUPS: usize = 64;
 
 #[derive(Default)]
 pub struct Lookups {
@@ -23,16 +28,42 @@ pub struct Lookups {
 
 /// Keys to look up, with whatever their asker needs next.
 pub struct Wanted<'a, T> {
-    pub rows: &'a Rows,
+    pub table: &'a Table,
     pub keys: &'a [u64],
     pub tag: T,
 }
 
-/// Where a table's last lookup is. It has to be reset when one of the table's rows is removed.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Found {
-    first: u64,
-    len: usize,
+/// Where a table's last lookups are, the newest first.
+#[derive(Default)]
+pub(crate) struct RecentLookups(RefCell<VecDeque<Found>>);
+
+#[derive(Clone, Copy)]
+struct Found {
+    /// The first key and the number of keys, by which a lookup is recognized.
+    label: (u64, usize),
+    /// How many slots came before it.
+    start: u64,
+}
+
+impl RecentLookups {
+    /// It has to be called when one of the table's rows is removed or moved.
+    pub fn forget(&self) {
+        self.0.borrow_mut().clear();
+    }
+
+    fn note(&self, keys: &[u64], start: u64) {
+        let Some(&first) = keys.first() else { return };
+        let (mut recent, label) = (self.0.borrow_mut(), (first, keys.len()));
+        // A tensor is looked up by the same keys every time.
+        recent.pop_front_if(|newest| newest.label == label);
+        recent.truncate(KEPT_LOOKUPS - 1);
+        recent.push_front(Found { label, start });
+    }
+
+    fn start_of(&self, keys: &[u64]) -> Option<u64> {
+        let label = (*keys.first()?, keys.len());
+        self.0.borrow().iter().find(|found| found.label == label).map(|found| found.start)
+    }
 }
 
 impl Lookups {
@@ -45,13 +76,9 @@ impl Lookups {
             self.slots.shrink_to(2 * KEPT_SLOTS);
         }
         let first = self.slots.len();
-        wanted.iter().take(AHEAD / 4).for_each(|first| first.rows.index.prefetch());
-        for (at, &Wanted { rows, keys, .. }) in wanted.iter().enumerate() {
-            // With many tables there are few keys for each, and its own fields are as far away as its rows.
-            wanted.get(at + AHEAD / 2).inspect(|later| later.rows.prefetch());
-            wanted.get(at + AHEAD / 4).inspect(|later| later.rows.index.prefetch());
-            rows.found.set(Found { first: self.passed + self.slots.len() as u64, len: keys.len() });
-            rows.index.locate(keys, &mut self.slots);
+        for &Wanted { table, keys, .. } in wanted {
+            table.recent.note(keys, self.passed + self.slots.len() as u64);
+            table.locate(keys, &mut self.slots);
         }
         let slots = &mut self.slots[first..];
         resolve(arena, wanted, slots);
@@ -60,18 +87,17 @@ impl Lookups {
     }
 
     /// The same, for one table.
-    pub fn find_in(&mut self, arena: &Arena, rows: &Rows, keys: &[u64]) -> &[Slot] {
-        self.find(arena, &[Wanted { rows, keys, tag: () }])
+    pub fn find_in(&mut self, arena: &Arena, table: &Table, keys: &[u64]) -> &[Slot] {
+        self.find(arena, &[Wanted { table, keys, tag: () }])
     }
 
-    /// Where the last lookup in `rows` is, if it was most likely of `keys`: whether in the earlier list, and how far in.
+    /// Where a recent lookup in `table` is that was most likely of `keys`: whether in the earlier list, and how far in.
     #[inline]
-    fn recall(&self, rows: &Rows, keys: &[u64]) -> Option<(bool, usize)> {
-        let Found { first, len } = rows.found.get();
-        let is_earlier = first < self.passed;
-        let start = self.passed - if is_earlier { self.earlier.len() as u64 } else { 0 };
-        let first = first.checked_sub(start).filter(|_| len == keys.len())? as usize;
-        (self.list(is_earlier).get(first)?.key == *keys.first()?).then_some((is_earlier, first))
+    pub(crate) fn recall(&self, table: &Table, keys: &[u64]) -> Option<(bool, usize)> {
+        let start = table.recent.start_of(keys)?;
+        let is_earlier = start < self.passed;
+        let list_start = self.passed - if is_earlier { self.earlier.len() as u64 } else { 0 };
+        Some((is_earlier, start.checked_sub(list_start)? as usize))
     }
 
     #[inline]
@@ -79,21 +105,21 @@ impl Lookups {
         if is_earlier { &self.earlier } else { &self.slots }
     }
 
-    /// Whether a write of `keys` will seldom need the index, to store a row or to give one `stamp`.
+    /// A slot for each of `keys`, and then those that were looked up next. They are from a recent lookup if there is one
+    /// that `is_useful`, so a slot counts only if it has the right key, and a row.
     #[inline]
-    pub fn knows(&self, rows: &Rows, keys: &[u64], stamp: u32) -> bool {
-        self.recall(rows, keys).is_some_and(|(is_earlier, first)| {
-            let slots = self.list(is_earlier)[first..][..keys.len()].iter();
-            8 * slots.filter(|slot| !slot.has_row() | (slot.stamp != stamp)).count() < keys.len()
-        })
-    }
-
-    /// A slot for each of `keys`, and then those that were looked up next. They may be old: one counts only if it has
-    /// the right key, and a row.
-    #[inline]
-    pub(crate) fn hints(&mut self, arena: &Arena, rows: &Rows, keys: &[u64]) -> &mut [Slot] {
-        let (is_earlier, first) = self.recall(rows, keys).unwrap_or_else(|| {
-            self.find_in(arena, rows, keys);
+    pub(crate) fn hints(
+        &mut self,
+        arena: &Arena,
+        table: &Table,
+        keys: &[u64],
+        is_useful: impl FnOnce(&[Slot]) -> bool,
+    ) -> &mut [Slot] {
+        let recalled = self
+            .recall(table, keys)
+            .filter(|&(is_earlier, first)| is_useful(&self.list(is_earlier)[first..][..keys.len()]));
+        let (is_earlier, first) = recalled.unwrap_or_else(|| {
+            self.find_in(arena, table, keys);
             (false, self.slots.len() - keys.len())
         });
         if is_earlier { &mut self.earlier[first..] } else { &mut self.slots[first..] }
@@ -121,6 +147,7 @@ fn resolve<T>(arena: &Arena, wanted: &[Wanted<'_, T>], slots: &mut [Slot]) {
         while start + wanted[table].keys.len() <= at as usize {
             (start, table) = (start + wanted[table].keys.len(), table + 1);
         }
-        wanted[table].rows.index.resolve(arena, &mut slots[at as usize]);
+        let (table, slot) = (wanted[table].table, &mut slots[at as usize]);
+        table.rows(table.partitioner()(slot.key)).into_iter().for_each(|rows| rows.index.resolve(arena, slot));
     }
 }

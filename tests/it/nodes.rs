@@ -187,8 +187,12 @@ fn every_benchmark_runs_and_checks_its_values() {
         "failover",
         "rescale",
         "checkpoint",
+        "small-steps",
+        "declare",
+        "tensors500",
     ] {
-        let result = json(&format!("bench --workload {workload} --seconds 0.1 --rows 20000"));
+        let rows = if workload == "declare" { 1000 } else { 20_000 };
+        let result = json(&format!("bench --workload {workload} --seconds 0.1 --rows {rows}"));
         assert!(result["workload"] == workload && result["value"].as_f64().unwrap() > 0.0, "{result}");
     }
 }

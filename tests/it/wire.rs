@@ -43,14 +43,15 @@ fn declarations() -> Vec<Declaration> {
 fn view() -> View {
     let def = Arc::new(TableDef { id: TableId(1), salt: 2, declared: declarations().remove(0) });
     let holder = Holder { shard: ShardId(3), replica_id: ReplicaId(4) };
-    let partitions = vec![Placement { term: Term(5), copies: vec![holder], joining: Some(holder) }];
+    let partitions =
+        vec![Placement { term: Term(5), copies: vec![holder], joining: Some(holder), continues_group: true }];
     let shard =
         |health| ShardInfo { id: ShardId(3), node: "node".into(), address: "address".into(), health, draining: true };
     let save = SaveOrder { id: SaveId(6), url: "url".into(), name: text(), base: Some(SaveId(7)), at_tick: true };
     let config = Config {
         version: ConfigVersion(8),
         seats: vec![Seat { rank: Rank(9), member: Some(Member(10)) }],
-        tables: vec![def.clone()],
+        tables: TableList::from_iter([def.clone()]),
         save: Some(save),
     };
     let restore = RestoreOrder {
@@ -65,7 +66,7 @@ fn view() -> View {
         epoch: Epoch(14),
         generation: 15,
         shards: [Health::Up, Health::Silent, Health::Gone].map(shard).into(),
-        partitions,
+        partitions: partitions.into(),
         config: config.into(),
         restore: Some(restore.into()),
         ..View::default()
@@ -86,7 +87,9 @@ fn data_path() -> Vec<Message> {
         Op::Join,
         Op::Refuse(error()),
     ]);
-    let write = |op| Write { author: Author { rank: Rank(1), member: Member(2) }, sequence: 4, settled: 3, op };
+    let partitions = PartitionRange { start: 10, end: 11 };
+    let write =
+        |op| Write { author: Author { rank: Rank(1), member: Member(2) }, sequence: 4, settled: 3, partitions, op };
     let reductions = [Reduction::Sum, Reduction::Dot(TableId(1)), Reduction::NonZero, Reduction::Rows];
     let queries = [
         Query::Rows(blob()),
@@ -96,11 +99,13 @@ fn data_path() -> Vec<Message> {
         Query::Refuse(error()),
     ];
     let queries = queries.into_iter().chain(reductions.map(|reduction| Query::Reduce(reduction, blob())));
-    let (id, partition, term, replica_id) = (ReadId { chunk: 5, piece: 6 }, PartitionId(7), Term(8), ReplicaId(9));
-    let commands = [Command::Write(write(Op::Leave)), Command::Configure(view().config), Command::Mark];
+    let mut change = view().config.change_since(&Config::default());
+    change.tables.removed.push(TableId(12));
+    let (id, group, term, replica_id) = (PieceId { chunk: 5, piece: 6, partitions }, GroupId(7), Term(8), ReplicaId(9));
+    let commands = [Command::Write(write(Op::Leave)), Command::Configure(change.into()), Command::Mark];
     let entries = commands.map(|command| ReplicationItem::Entry {
         number: 2,
-        entry: Entry { term, command, growth_bytes: 3 },
+        entry: Entry { term, command, growth_bytes: 3, left_out: Some(text()) },
         committed: 1,
     });
     let parts = [SnapshotPart::Records { slice: blob(), last: true }, SnapshotPart::Rows(blob()), SnapshotPart::End];
@@ -109,16 +114,16 @@ fn data_path() -> Vec<Message> {
         .chain(parts.map(|part| ReplicationItem::Snapshot { mark: 4, part }))
         .chain([ReplicationItem::Committed(5)]);
 
-    let mut requests = vec![Request::Ping, Request::Cancel { chunk: 1, partitions: vec![partition] }];
-    requests.extend(ops.map(|op| Request::Write(vec![(partition, write(op))])));
-    requests.extend(queries.map(|query| Request::Read(vec![Read { id, partition, after: 1, query }])));
-    requests.extend(items.map(|item| Request::Replicate(vec![Replicated { partition, term, replica_id, item }])));
+    let mut requests = vec![Request::Ping, Request::Cancel { chunk: 1 }];
+    requests.extend(ops.map(|op| Request::Write(vec![(group, write(op))])));
+    requests.extend(queries.map(|query| Request::Read(vec![Read { id, after: 1, query }])));
+    requests.extend(items.map(|item| Request::Replicate(vec![Replicated { group, term, replica_id, item }])));
     let replies = [
         Reply::Pong { shard: ShardId(1), waiting_for: vec![Rank(2)] },
-        Reply::Written(vec![WriteAck { partition, sequence: 1, refusal: Some(error()) }]),
+        Reply::Written(vec![WriteAck { group, sequence: 1, refusal: Some(error()) }]),
         Reply::Read(vec![(id, Ok(blob()))]),
         Reply::Matched {
-            copies: vec![Matched { partition, term, replica_id, number: 1, complete: true }],
+            copies: vec![Matched { group, term, replica_id, number: 1, complete: true }],
             room: Room { flag_bytes: 2, ..Room::default() },
         },
         Reply::Moved(Epoch(1)),
@@ -208,7 +213,7 @@ fn control_path() -> Vec<Message> {
         Answer::Done,
         Answer::Status(status.into()),
         Answer::Stacks(stacks.into()),
-        Answer::Table { def: view().config.tables[0].clone(), fill: true },
+        Answer::Table { def: view().config.tables.iter().next().unwrap().clone(), fill: true },
         Answer::Piece(1),
         Answer::Busy,
         Answer::AllDone(1),
@@ -224,8 +229,12 @@ fn control_path() -> Vec<Message> {
         Error::Evicted,
         Error::Failed,
     ];
-    let mut notices =
-        vec![Notice::Welcome(Admission { rank: Rank(1), member: Member(2) }), Notice::Heard, Notice::WantStacks];
+    let mut notices = vec![
+        Notice::Welcome(Admission { rank: Rank(1), member: Member(2) }),
+        Notice::Heard,
+        Notice::WantStacks,
+        Notice::CannotSave(text()),
+    ];
     notices.extend(
         errors
             .map(|error| Notice::Dismissed(Err(error(text()))))

@@ -57,6 +57,7 @@ pub enum ToManager {
     JobEnded,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every message is the large kind")]
 pub enum FromManager {
     /// The NodeManager has been restarted after a panic, and needs a [`ToManager::Recover`].
     Restarted { attempt: u32 },

@@ -1,67 +1,40 @@
-//! The ParameterShard: one server thread's partitions, as primary or backup.
+//! The ParameterShard: one server thread. It gives the [`Shard`] machine its links, its storage and its timers.
 
-mod background;
-mod fill;
-mod intake;
-mod load;
-mod report;
-mod save;
+mod storage;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Addr, Context};
-use background::{Background, BackgroundTurn};
-use fill::ResumeScan;
-use intake::Intake;
-use load::{Load, LoadEvent};
-use paramesh_messages::{
-    Command, Entry, Epoch, Error, Matched, Message, Op, PartitionId, Query, Replicated, ReplicationItem, Reply,
-    Request, Room, ShardId, Verb, View, Write,
-};
+use actix::{Addr, AsyncContext, Context, SpawnHandle, WrapFuture};
+use paramesh_formats::checkpoint::{Block, BlockWriter};
+use paramesh_messages::{Message, PartitionId, Reply, Request, RestoreOrder, SaveOrder, ShardId, ShardReport, View};
 use paramesh_protocol::LinkId;
-use paramesh_protocol::probe::{Branch, Bug, planted, reached};
-use paramesh_protocol::shard::{Outgoing, Pace, Partition, Primary, Replica, ReplicaRole, ServerMemory, ShardStore};
-pub use report::{CopyDigest, Inspect};
-use save::{Save, SaveEvent};
+use paramesh_protocol::probe::{Branch, reached};
+pub use paramesh_protocol::shard::CopyDigest;
+use paramesh_protocol::shard::{LoadProgress, REST, ServerMemory, Shard, ShardEffect};
+use storage::{StorageEvent, read_partitions, write_file};
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use crate::agent::ReportToAgent;
 use crate::peers::Peers;
 use crate::supervision::{Base, actor};
-use crate::{Caller, Event, Link, NodeAgent, Priority, SupervisedActor};
-
-/// Partitions whose keys are looked up in one pass, before their entries are applied.
-const PARTITIONS_AT_ONCE: usize = 64;
+use crate::{Caller, Envelope, Event, Link, NodeAgent, Priority, SupervisedActor};
 
 pub struct ParameterShard {
     base: Base<Self>,
-    id: ShardId,
-    view: Arc<View>,
-    /// By partition.
-    replicas: Vec<Option<Replica>>,
-    store: ShardStore,
-    intake: Intake,
+    shard: Shard,
     /// The links that it has dialed, to its backups.
     peers: Peers,
     /// The links on which it has been sent requests.
     links: BTreeMap<LinkId, Link>,
     started: Instant,
-    out: Outgoing,
-    /// Partitions that have something new to act on.
-    touched: Vec<PartitionId>,
-    /// Requests from senders with a newer view, and all that followed them on their links. It is bounded by what the
-    /// senders may have unanswered.
-    held: VecDeque<(Link, Epoch, Request)>,
-    background: Background,
-    pace: Pace,
-    /// From scanning for new copies.
-    is_scan_paused: bool,
-    /// Whether the view has it being given a new copy.
-    takes_copies: bool,
-    save: Option<Save>,
-    load: Option<Load>,
-    reported: report::Reported,
+    reported_at: Duration,
+    save_task: Option<SpawnHandle>,
+    /// That task, while it waits for blocks.
+    awaiting_blocks: Option<oneshot::Sender<Option<Vec<Block>>>>,
+    load_task: Option<SpawnHandle>,
 }
 
 #[derive(Clone)]
@@ -72,13 +45,20 @@ pub struct ShardSetup {
     pub memory: Arc<ServerMemory>,
 }
 
+/// Ends a wait that the shard has asked for.
+pub enum Wake {
+    Turn,
+    Rested,
+}
+
+/// Asks for a digest of each partition of each complete copy. The shard also looks at how much memory is left.
+pub struct Inspect(pub oneshot::Sender<Vec<CopyDigest>>);
+
 actor!(ParameterShard {
     Event => on_event,
     Arc<View> => on_view,
-    SaveEvent => on_save_event,
-    LoadEvent => on_load_event,
-    BackgroundTurn => on_turn,
-    ResumeScan => on_resume_scan,
+    StorageEvent => on_storage_event,
+    Wake => on_wake,
     Inspect => on_inspect,
 });
 
@@ -87,25 +67,16 @@ impl SupervisedActor for ParameterShard {
     type Setup = ShardSetup;
 
     fn new(base: Base<Self>) -> Self {
+        let (id, world) = (ShardId(base.world.random()), base.world.clone());
         ParameterShard {
-            id: ShardId(base.world.random()),
-            view: Arc::default(),
-            replicas: Vec::new(),
-            store: ShardStore::new(base.limits, base.setup.memory.clone()),
-            intake: Intake::default(),
+            shard: Shard::new(id, base.limits, base.setup.memory.clone(), Box::new(move || world.headrooms())),
             peers: Peers::new(base.world.clone(), Caller::Member, base.address.clone().recipient()),
-            out: Outgoing::default(),
-            touched: Vec::new(),
-            held: VecDeque::new(),
-            background: Background::default(),
-            pace: Pace::new(Duration::ZERO),
-            started: Instant::now(),
             links: BTreeMap::new(),
-            is_scan_paused: false,
-            takes_copies: false,
-            save: None,
-            load: None,
-            reported: Default::default(),
+            started: Instant::now(),
+            reported_at: Duration::ZERO,
+            save_task: None,
+            awaiting_blocks: None,
+            load_task: None,
             base,
         }
     }
@@ -115,318 +86,165 @@ impl SupervisedActor for ParameterShard {
     }
 
     fn begin(&mut self, _: &mut Context<Self>) {
-        self.measure_memory();
+        self.shard.measure_memory();
         self.report(true);
     }
 
     fn tick(&mut self, elapsed: Duration, context: &mut Context<Self>) {
         // The scheduler may have died while it was announcing the view that they have.
-        let mut asked = BTreeSet::new();
-        self.held
+        self.shard
+            .links_ahead()
             .iter()
-            .filter(|(link, ..)| asked.insert(link.id()))
-            .for_each(|(link, ..)| link.send(Message::WantView));
-
-        let owing = self.primaries().flat_map(|(_, primary)| primary.owing()).collect();
-        let lost = self.peers.tick(&self.view, elapsed, &owing);
-
-        for (id, replica) in PartitionId::all(self.replicas.len()).zip(&mut self.replicas) {
-            let Some(Replica { role, log, partition, .. }) = replica else { continue };
-
-            if let ReplicaRole::Primary(primary) = role {
-                lost.iter().for_each(|&shard| primary.resend(shard, log, partition));
-                primary.announce(log, &mut self.out);
-                self.touched.extend((!lost.is_empty()).then_some(id));
-            }
+            .filter_map(|link| self.links.get(link))
+            .for_each(|link| link.send(Message::WantView));
+        let lost = self.peers.tick(self.shard.view(), elapsed, &self.shard.owing());
+        self.shard.on_tick(self.started.elapsed(), elapsed, &lost);
+        self.base.world.audit(&|| self.shard.queue_sizes(self.links.keys().copied()));
+        self.flush(context);
+        if self.base.now + self.base.limits.tick / 2
+            >= self.reported_at + self.shard.view().settings.heartbeat_interval()
+        {
+            self.shard.measure_memory();
+            self.report(false);
         }
-        self.recount_memory();
-        self.ask_full_backups_for_room();
-        self.base.world.audit(&|| self.queue_sizes());
-        self.pace.count(self.started.elapsed());
-        self.reclaim_memory();
-        self.check_save(elapsed, context);
-        self.flush();
-        self.report_if_due();
     }
 }
 
 impl ParameterShard {
-    fn primaries(&self) -> impl Iterator<Item = (&Replica, &Primary)> {
-        self.replicas.iter().flatten().filter_map(|replica| Some((replica, replica.primary()?)))
-    }
-
     fn on_event(&mut self, event: Event, context: &mut Context<Self>) {
+        let shard = self.shard.id();
         match event {
             Event::Message(link, Message::ToShard { request: Request::Ping, .. }) => {
-                let waiting_for = self.waiting_for(Some(link.id())).into_iter().map(|(rank, _)| rank).collect();
-                link.send(Reply::Pong { shard: self.id, waiting_for });
+                link.send(Reply::Pong { shard, waiting_for: self.shard.waiting_for(link.id()) });
             }
-            Event::Message(link, Message::ToShard { to, epoch, request }) if to == self.id => {
-                self.links.entry(link.id()).or_insert_with(|| link.clone());
-                self.request(link, epoch, request);
+            Event::Message(link, Message::ToShard { to, epoch, request }) if to == shard => {
+                self.shard.on_request(link.id(), epoch, request);
+                self.links.entry(link.id()).or_insert(link);
             }
-            Event::Message(link, Message::FromShard(reply)) => self.reply(&link, reply),
-            Event::Message(link, Message::WantView) => link.send(Message::View(self.view.clone())),
+            Event::Message(link, Message::FromShard(mut reply)) => match (self.peers.heard(&link, &mut reply), reply) {
+                (Some(from), Reply::Matched { copies, room }) => self.shard.on_matched(from, copies, room),
+                (Some(_), Reply::Moved(epoch)) if epoch > self.shard.view().epoch => link.send(Message::WantView),
+                _ => {}
+            },
+            Event::Message(link, Message::WantView) => link.send(Message::View(self.shard.view().clone())),
             Event::Message(_, Message::View(view)) => {
-                if view.supersedes(&self.view) && view.shard(self.id).is_some() {
+                if view.supersedes(self.shard.view())
+                    && view.shard(shard).is_some()
+                    && view.may_follow(self.shard.view())
+                {
                     reached(Branch::ViewFromPeer);
                     self.on_view(view, context);
                 }
             }
             // The answer tells a node that was given this address for its scheduler what it has reached.
-            Event::Message(link, Message::ToScheduler(_)) => {
-                link.send(Reply::Pong { shard: self.id, waiting_for: Vec::new() })
-            }
+            Event::Message(link, Message::ToScheduler(_)) => link.send(Reply::Pong { shard, waiting_for: Vec::new() }),
             // It is meant for an earlier incarnation.
             Event::Message(link, _) => link.close(),
             Event::Closed(link, closure) => {
                 self.peers.closed(&link, closure);
                 self.links.remove(&link.id());
-                self.intake.forget(link.id());
-                self.held.retain(|(from, ..)| *from != link);
-                for replica in self.replicas.iter_mut().flatten() {
-                    if let ReplicaRole::Primary(primary) = &mut replica.role {
-                        primary.forget(link.id());
-                    }
-                }
+                self.shard.on_link_closed(link.id());
             }
         }
-        self.flush();
-    }
-
-    fn request(&mut self, link: Link, epoch: Epoch, request: Request) {
-        if epoch > self.view.epoch || self.held.iter().any(|(from, ..)| *from == link) {
-            reached(Branch::HeldForView);
-            return self.held.push_back((link, epoch, request));
-        }
-        match request {
-            Request::Ping => {}
-            Request::Write(writes) => {
-                self.pace.serve(writes.len());
-                let refusal = self.admit_frame(link.id(), writes.iter().filter_map(|(_, write)| write.op.blob()));
-                let mut room = self.store.memory.room();
-                writes
-                    .into_iter()
-                    .for_each(|(id, write)| self.write(link.id(), epoch, id, write, refusal.as_ref(), &mut room));
-            }
-            Request::Read(reads) => {
-                self.pace.serve(reads.len());
-                let refusal = self.admit_frame(link.id(), reads.iter().filter_map(|read| read.query.blob()));
-                for mut read in reads {
-                    if let Some(refusal) = refusal.as_ref().filter(|_| read.after > 0) {
-                        (read.after, read.query) = (0, Query::Refuse(Box::new(refusal.clone())));
-                    }
-                    match self.replicas.get_mut(read.partition.index()) {
-                        Some(Some(Replica { role: ReplicaRole::Primary(primary), log, .. }))
-                            if primary.term.epoch() <= epoch =>
-                        {
-                            self.touched.extend((!log.entries.is_empty()).then_some(read.partition));
-                            primary.read(link.id(), read, &mut self.out);
-                        }
-                        _ => self.out.moved(link.id()),
-                    }
-                }
-            }
-            Request::Cancel { chunk, partitions } => {
-                for id in partitions {
-                    if let Some(Some(Replica { role: ReplicaRole::Primary(primary), .. })) =
-                        self.replicas.get_mut(id.index())
-                    {
-                        primary.cancel(link.id(), chunk, &mut self.out);
-                    }
-                }
-            }
-            Request::Replicate(mut items) => {
-                self.note_received(items.iter_mut().map(|item| item.item.weight()).sum());
-                let copies = items.into_iter().filter_map(|item| self.receive(&link, item)).collect();
-                link.send(Reply::Matched { copies, room: self.store.memory.room() });
-            }
-        }
-    }
-
-    /// Logs a worker's write. `refusal` stands in for any write of rows, and `room` is what this shard has left.
-    fn write(
-        &mut self,
-        link: LinkId,
-        epoch: Epoch,
-        id: PartitionId,
-        mut write: Write,
-        refusal: Option<&Error>,
-        room: &mut Room,
-    ) {
-        let Some(Some(Replica { role: ReplicaRole::Primary(primary), log, .. })) = self.replicas.get_mut(id.index())
-        else {
-            return self.out.moved(link);
-        };
-        // A sender that does not know of this term will send all its writes again, in order, once it does.
-        let term = primary.term;
-        if term.epoch() > epoch {
-            return self.out.moved(link);
-        }
-        if log.redirect(&write, link) {
-            reached(Branch::WriteRedirected);
-            return self.touched.push(id);
-        }
-        let reserved = match (&write.op, refusal) {
-            (Op::Rows(..), Some(refusal)) => Err(refusal.clone()),
-            (Op::Rows(Verb::Push | Verb::Assign | Verb::Load | Verb::Whole(_), blob), None) => {
-                self.reserve(id, blob, room)
-            }
-            _ => Ok(0),
-        };
-        let growth_bytes = reserved.unwrap_or_else(|error| {
-            write.op = Op::Refuse(Box::new(error));
-            0
-        });
-        if let Some(replica) = &mut self.replicas[id.index()] {
-            replica.log.entries.push_back((Entry { term, command: Command::Write(write), growth_bytes }, Some(link)));
-        }
-        self.touched.push(id);
-    }
-
-    /// Takes an item from a primary, unless the view says that it is not the primary any more.
-    fn receive(
-        &mut self,
-        link: &Link,
-        Replicated { partition: id, term, replica_id, item }: Replicated,
-    ) -> Option<Matched> {
-        let placement = self.view.partitions.get(id.index())?;
-        let mine = placement.holder(self.id).is_some_and(|holder| holder.replica_id == replica_id);
-        if !mine || placement.term != term && !planted(Bug::NoFencing) {
-            reached(Branch::StaleTermFenced);
-            self.out.moved(link.id());
-            return None;
-        }
-        if Replica::is_superseded(self.replicas[id.index()].as_ref(), &item) {
-            self.discard(id);
-            self.replicas[id.index()] = Some(Replica::new(replica_id, Partition::new(id)));
-        }
-        let replica = self.replicas[id.index()].as_mut()?;
-        let (was_complete, is_snapshot) = (replica.is_complete(), matches!(item, ReplicationItem::Snapshot { .. }));
-        let is_last_copy = is_snapshot && self.view.is_leaving(&self.view.partitions[id.index()]);
-        let number = replica.receive(id, item, is_last_copy, &mut self.store, &mut self.out);
-        // The scheduler counts a copy at its full size until it hears that the copy's bytes are among those reported.
-        self.out.urgent |= !was_complete && replica.is_complete();
-        self.touched.push(id);
-        Some(Matched { partition: id, term, replica_id, number: number?, complete: replica.is_complete() })
-    }
-
-    fn reply(&mut self, link: &Link, mut reply: Reply) {
-        let Some((from, peer)) = self.peers.heard(link, &mut reply) else { return };
-        match reply {
-            Reply::Matched { copies, room } => {
-                peer.unanswered.pop_front();
-                peer.room = room;
-                for matched in copies {
-                    if let Some(Some(Replica { role: ReplicaRole::Primary(primary), .. })) =
-                        self.replicas.get_mut(matched.partition.index())
-                    {
-                        primary.matched(from, matched, &mut self.out);
-                        self.touched.push(matched.partition);
-                    }
-                }
-            }
-            Reply::Moved(epoch) if epoch > self.view.epoch => link.send(Message::WantView),
-            _ => {}
-        }
-    }
-
-    fn discard(&mut self, id: PartitionId) {
-        if let Some(mut replica) = self.replicas[id.index()].take() {
-            replica.demote(&mut self.out);
-            replica.release(usize::MAX, &mut self.store);
-            replica.partition.release(&mut self.store.arena);
-            self.store.memory.publish(&self.store.arena);
-            self.background.trimming = true;
-        }
+        self.flush(context);
     }
 
     fn on_view(&mut self, view: Arc<View>, context: &mut Context<Self>) {
-        if !view.supersedes(&self.view) {
-            return;
+        if view.supersedes(self.shard.view()) {
+            self.shard.on_view(self.started.elapsed(), view);
+            self.peers.retain(&self.shard.followers());
+            self.flush(context);
         }
-        let old = std::mem::replace(&mut self.view, view.clone());
-        self.background.trimming |= old.config.tables.iter().any(|def| view.config.position(def.id).is_none());
-        if view.data_generation != old.data_generation {
-            PartitionId::all(self.replicas.len()).for_each(|id| self.discard(id));
-            self.replicas.resize_with(view.partitions.len(), || None);
-        }
-        let mut loaded = self.follow_restore_order(context);
-        for (id, placement) in view.placements() {
-            let holder = placement.holder(self.id);
-            if self.replicas[id.index()].as_ref().map(|replica| replica.replica_id)
-                != holder.map(|holder| holder.replica_id)
-            {
-                self.discard(id);
-                if let Some(holder) = holder
-                    && holder.replica_id.epoch() == view.data_generation.epoch()
-                    && placement.copies.contains(&holder)
-                {
-                    let partition = loaded.remove(&id).unwrap_or_else(|| Partition::new(id));
-                    self.replicas[id.index()] = Some(Replica::new(holder.replica_id, partition));
-                }
-            }
-            let Some(replica) = &mut self.replicas[id.index()] else { continue };
-            if replica.primary().is_none_or(|primary| primary.term != placement.term) {
-                replica.demote(&mut self.out);
-                if placement.primary() == self.id {
-                    replica.is_declined = false;
-                    replica.role = ReplicaRole::Primary(Primary::new(id, placement, &replica.log));
-                }
-            }
-            if let ReplicaRole::Primary(primary) = &mut replica.role {
-                primary.follow(&view, &mut replica.log, &mut replica.partition);
-                self.touched.push(id);
-            }
-        }
-        loaded.into_values().for_each(|partition| partition.release(&mut self.store.arena));
-        self.peers.retain(&self.primaries().flat_map(|(_, primary)| primary.followers()).collect());
-        let joining = || view.partitions.iter().filter_map(|placement| placement.joining);
-        self.pace.follow(self.started.elapsed(), self.primaries().count(), joining().next().is_some());
-        self.takes_copies = joining().any(|holder| holder.shard == self.id);
-        self.follow_save_order(context);
-        self.measure_memory();
-        std::mem::take(&mut self.held)
-            .into_iter()
-            .for_each(|(link, epoch, request)| self.request(link, epoch, request));
-        self.flush();
     }
 
-    /// Acts on all that has arrived, and sends what comes of it.
-    fn flush(&mut self) {
-        self.touched.dedup();
-        self.acknowledge_early();
-        for ids in self.touched.chunks(PARTITIONS_AT_ONCE) {
-            let mut wanted = Vec::new();
-            let replicas = ids.iter().filter_map(|id| self.replicas.get(id.index())?.as_ref());
-            replicas.for_each(|replica| replica.collect_lookups(&self.store.lookups, &mut wanted));
-            if !wanted.is_empty() {
-                self.store.lookups.find(&self.store.arena, &wanted);
+    fn on_storage_event(&mut self, event: StorageEvent, context: &mut Context<Self>) {
+        match event {
+            StorageEvent::Ready(id, reply)
+                if self.shard.view().config.save.as_ref().is_some_and(|order| order.id == id) =>
+            {
+                self.awaiting_blocks = Some(reply);
+                self.shard.on_storage_ready(id);
             }
-            for &id in ids {
-                if let Some(Some(replica)) = self.replicas.get_mut(id.index()) {
-                    replica.pump(id, &mut self.store, &mut self.out);
-                    self.out.urgent |= self.reported.is_outdated_by(&replica.partition);
+            StorageEvent::Ready(..) => {}
+            StorageEvent::Written(id, outcome) => self.shard.on_file_written(id, outcome),
+            StorageEvent::Loaded(id, progress) => self.shard.on_load_progress(id, progress),
+        }
+        self.flush(context);
+    }
+
+    fn on_wake(&mut self, wake: Wake, context: &mut Context<Self>) {
+        match wake {
+            Wake::Turn => self.shard.on_turn(),
+            Wake::Rested => self.shard.on_rested(),
+        }
+        self.flush(context);
+    }
+
+    fn on_inspect(&mut self, Inspect(reply): Inspect, _: &mut Context<Self>) {
+        self.shard.measure_memory();
+        let _ = reply.send(self.shard.digests());
+    }
+
+    fn report(&mut self, urgent: bool) {
+        let timeout = self.shard.view().settings.heartbeat_timeout;
+        let unreachable = self.peers.iter().filter(|(_, peer)| peer.silent > timeout).map(|(shard, _)| shard).collect();
+        let (index, attempt, report) =
+            (self.base.setup.index, self.base.attempt, ShardReport { unreachable, ..self.shard.report() });
+        self.reported_at = self.base.now;
+        self.base.setup.agent.do_send(Envelope(ReportToAgent { index, attempt, urgent, report }));
+    }
+
+    fn wake_after(&self, wait: impl Future<Output = ()> + 'static, wake: Wake) {
+        let address = self.base.address.clone();
+        tokio::task::spawn_local(async move {
+            wait.await;
+            address.do_send(Envelope(wake));
+        });
+    }
+
+    /// Lets the shard act on all that has arrived, and does what it asks for.
+    fn flush(&mut self, context: &mut Context<Self>) {
+        for effect in self.shard.poll(|| self.started.elapsed()) {
+            match effect {
+                ShardEffect::Reply(link, reply) => _ = self.links.get(&link).inspect(|link| link.send(reply)),
+                ShardEffect::Replicate(to, request) => self.peers.send(self.shard.view(), to, request),
+                ShardEffect::Report => self.report(true),
+                ShardEffect::AwaitTurn => {
+                    // The first ends when the sockets have been polled, and the second when their tasks have run.
+                    let turn = async {
+                        tokio::task::yield_now().await;
+                        tokio::task::yield_now().await;
+                    };
+                    self.wake_after(turn, Wake::Turn);
                 }
+                ShardEffect::Rest => self.wake_after(tokio::time::sleep(REST), Wake::Rested),
+                // Workers wait for the pages of their writes and restores, but not for those of a new copy.
+                ShardEffect::ProvidePages { job, is_for_copies } => {
+                    self.base.world.spare(if is_for_copies { Priority::Idle } else { Priority::Usual }, job)
+                }
+                ShardEffect::BeginSave(order) => self.begin_save(&order, context),
+                ShardEffect::WriteBlocks(blocks) => _ = self.awaiting_blocks.take().map(|reply| reply.send(blocks)),
+                ShardEffect::CancelSave => _ = self.save_task.take().map(|task| context.cancel_future(task)),
+                ShardEffect::BeginLoad(order, partitions) => self.begin_load(order, partitions, context),
+                ShardEffect::CancelLoad => _ = self.load_task.take().map(|task| context.cancel_future(task)),
             }
         }
-        self.touched.clear();
-        self.peers.replicate(&self.view, &mut self.out, self.base.limits.frame_bytes);
-        let mut reply = |link, reply| _ = self.links.get(&link).inspect(|link| link.send(reply));
-        self.out.send_replies(&self.view, &self.replicas, &mut self.store, &mut reply);
-        self.fill_copies();
-        self.feed_save();
-        self.store.memory.publish(&self.store.arena);
-        if let Some(job) =
-            self.store.arena.next_pages(self.takes_copies, self.store.memory.unreserved_room().system_bytes as usize)
-        {
-            // Workers wait for the pages of their writes and restores, but not for those of a new copy.
-            let priority = if self.takes_copies { Priority::Idle } else { Priority::Usual };
-            self.base.world.spare(priority, Box::new(job));
-        }
-        self.await_turn();
-        if std::mem::take(&mut self.out.urgent) {
-            self.report(true);
-        }
+    }
+
+    fn begin_save(&mut self, order: &SaveOrder, context: &mut Context<Self>) {
+        let (id, address, file) = (order.id, self.base.address.clone(), format!("shard-{}.blocks", self.shard.id()));
+        let writer = self.base.world.storage(&order.url).map(|storage| BlockWriter::new(&*storage, &order.name, file));
+        let task =
+            async move { address.do_send(Envelope(StorageEvent::Written(id, write_file(id, &address, writer).await))) };
+        self.save_task = Some(context.spawn(task.into_actor(self)));
+    }
+
+    fn begin_load(&mut self, order: Arc<RestoreOrder>, partitions: Vec<PartitionId>, context: &mut Context<Self>) {
+        let (address, storage) = (self.base.address.clone(), self.base.world.storage(&order.url));
+        let task = async move {
+            let outcome = async { read_partitions(&order, partitions, storage?, &address).await }.await;
+            address.do_send(Envelope(StorageEvent::Loaded(order.id, LoadProgress::Done(outcome))));
+        };
+        self.load_task = Some(context.spawn(task.into_actor(self)));
     }
 }

@@ -1,36 +1,33 @@
-//! A call: pieces for many partitions, sent in chunks, with one result.
+//! A call: pieces for many groups, sent in chunks, with one result.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use paramesh_messages::{Blob, Error, Op, PartitionId, Query, Result, Step};
+use paramesh_messages::{Blob, Error, PartitionRange, Result};
+use paramesh_protocol::worker::Work;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 /// Some of a call's pieces, on their way from the caller's thread to the client.
 pub struct Chunk {
     pub call: Arc<dyn CallProgress>,
     pub work: Work,
+    /// How many partitions there were in the view that it was planned by.
+    pub partition_count: usize,
     /// Its share of the worker's budget, given back when all of it is answered.
     pub permit: Option<OwnedSemaphorePermit>,
     /// Shorter than the step timeout, if the caller wants that.
     pub timeout: Option<Duration>,
 }
 
-pub enum Work {
-    Write(Vec<(PartitionId, Op)>),
-    /// Each with the steps that its partition must have applied first.
-    Read(Vec<(PartitionId, Step, Query)>),
-}
-
 /// The client's side of a call.
 pub trait CallProgress: Send + Sync {
-    fn read(&self, partition: PartitionId, answer: Result<Blob>);
-    fn written(&self, refusal: Option<Error>);
+    fn read(&self, piece: PartitionRange, answer: Result<Blob>);
+    fn written(&self, result: Result<()>);
     /// Ends the call at once.
     fn fail(&self, error: Error);
 }
 
-type Accept<T> = Box<dyn FnMut(&mut T, PartitionId, &Blob) -> Result<()> + Send>;
+type Accept<T> = Box<dyn FnMut(&mut T, PartitionRange, &Blob) -> Result<()> + Send>;
 
 /// Builds a `T` from the answers, on the client's thread, while they are still in its cache.
 pub struct CallState<T>(Mutex<Option<Open<T>>>);
@@ -48,7 +45,7 @@ impl<T: Send + 'static> CallState<T> {
     pub fn new(
         pieces: usize,
         value: T,
-        accept: impl FnMut(&mut T, PartitionId, &Blob) -> Result<()> + Send + 'static,
+        accept: impl FnMut(&mut T, PartitionRange, &Blob) -> Result<()> + Send + 'static,
     ) -> (Arc<CallState<T>>, oneshot::Receiver<Result<T>>) {
         let (reply, result) = oneshot::channel();
         let open = Open { value, accept: Box::new(accept), unanswered: pieces, applied: false, refusal: None, reply };
@@ -83,16 +80,19 @@ impl<T: Send + 'static> CallState<T> {
 }
 
 impl<T: Send + 'static> CallProgress for CallState<T> {
-    fn read(&self, partition: PartitionId, answer: Result<Blob>) {
-        self.answer(1, |open| (open.accept)(&mut open.value, partition, &answer?));
+    fn read(&self, piece: PartitionRange, answer: Result<Blob>) {
+        self.answer(1, |open| (open.accept)(&mut open.value, piece, &answer?));
     }
 
-    fn written(&self, refusal: Option<Error>) {
+    fn written(&self, result: Result<()>) {
         self.answer(1, |open| {
-            match refusal {
-                None => open.applied = true,
-                Some(refusal @ Error::Refused(_)) => _ = open.refusal.get_or_insert(refusal),
-                Some(error) => return Err(error),
+            open.applied |= matches!(result, Ok(()) | Err(Error::PartialPush(_)));
+            match result {
+                Ok(()) => {}
+                Err(Error::Refused(reason) | Error::PartialPush(reason)) => {
+                    _ = open.refusal.get_or_insert(Error::Refused(reason))
+                }
+                Err(error) => return Err(error),
             }
             Ok(())
         });

@@ -1,12 +1,12 @@
 //! A worker's clock: finishing steps, and entering and leaving them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use paramesh_messages::{Blob, Op, PartitionId, Pushed, Query, Result, TableId};
+use paramesh_messages::{Blob, Op, PartitionRange, Pushed, Query, Result, TableId};
 
 use super::session::Session;
 use super::{CallState, Chunk, Work};
@@ -18,7 +18,7 @@ const MAX_TICKS: usize = 16;
 #[derive(Default)]
 pub struct Stepping {
     /// The synchronous tables pushed to in this step, each with the learning rate of its first push.
-    pushed: Vec<Pushed>,
+    pushed: BTreeMap<TableId, f32>,
     /// Whether any write is being held for this step.
     held: bool,
     ticks: VecDeque<Shared<BoxFuture<'static, Result<()>>>>,
@@ -28,8 +28,8 @@ impl Stepping {
     /// Notes a write to a synchronous table. `lr` is `None` unless it is a push.
     pub fn note(&mut self, table: TableId, lr: Option<f32>) {
         self.held = true;
-        if let Some(lr) = lr.filter(|_| self.pushed.iter().all(|pushed| pushed.table != table.0)) {
-            self.pushed.push(Pushed { table: table.0, lr });
+        if let Some(lr) = lr {
+            self.pushed.entry(table).or_insert(lr);
         }
     }
 }
@@ -45,12 +45,12 @@ impl Session {
         self.clock.store(clock, Ordering::Relaxed);
     }
 
-    /// Sends `op` to every partition at once, so that dropping the caller's future cannot leave it half sent.
+    /// Sends `op` to every group at once, so that dropping the caller's future cannot leave it half sent.
     fn broadcast(&self, op: Op) {
-        let count = self.view.get().partitions.len();
-        let (call, result) = CallState::new(count, (), |(), _, _| Ok(()));
-        let work = Work::Write(PartitionId::all(count).map(|partition| (partition, op.clone())).collect());
-        self.client.do_send(Envelope(Chunk { call, work, permit: None, timeout: None }));
+        let partition_count = self.view.get().partitions.len();
+        let (call, result) = CallState::new(1, (), |(), _, _| Ok(()));
+        let work = Work::Write(vec![(PartitionRange::all(partition_count), op)]);
+        self.client.do_send(Envelope(Chunk { call, work, partition_count, permit: None, timeout: None }));
         self.stepping().ticks.push_back(self.result(result).boxed().shared());
     }
 
@@ -86,7 +86,9 @@ impl Session {
         let pushed = {
             let mut stepping = self.stepping();
             stepping.held = false;
-            std::mem::take(&mut stepping.pushed)
+            Vec::from_iter(
+                std::mem::take(&mut stepping.pushed).into_iter().map(|(table, lr)| Pushed { table: table.0, lr }),
+            )
         };
         let pushed = if pushed.is_empty() { Blob::default() } else { Blob::copy_of(&pushed) };
         let cut = self.view.get().config.save.as_ref().filter(|order| order.at_tick).map(|order| order.id);
@@ -111,10 +113,10 @@ impl Session {
         self.align_clock(0).await
     }
 
-    /// Each partition holds a joiner at its own present step. This moves it on to the highest of those, or to `least`.
+    /// Each group holds a joiner at its own present step. This moves it on to the highest of those, or to `least`.
     pub async fn align_clock(&self, least: u64) -> Result<()> {
-        let answers = self.query(None, 0, Query::Clock(self.rank), None).await?;
-        let clocks = || answers.iter().flat_map(|answer| answer.items::<u64>()).copied();
+        let answer = self.query(None, 0, Query::Clock(self.rank), None).await?;
+        let clocks = || answer.items::<u64>().iter().copied();
         let clock = clocks().fold(least, u64::max);
         if clocks().any(|own| own < clock) {
             self.broadcast(Op::Skip(clock));

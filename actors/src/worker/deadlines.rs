@@ -3,15 +3,15 @@
 //! A call that fails leaves its requests on the servers. Its reads are cancelled, but its writes may still apply. Either
 //! way its chunks keep their share of the budget until the servers have answered, so that retries cannot pile up (BOUND).
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use actix::Context;
-use paramesh_messages::{Error, Health, Op, PartitionId, Request, list};
-use paramesh_protocol::probe::{Branch, Bug, planted, reached};
+use paramesh_messages::{Error, Health, PartitionRange, list};
+use paramesh_protocol::probe::{Branch, reached};
 use tokio::sync::oneshot;
 
-use super::{AwaitBudget, SentChunk, WorkerClient};
+use super::{AwaitBudget, WorkerClient};
 use crate::{Caller, Closure};
 
 /// A primary that says nothing for this many heartbeat timeouts is not going to be replaced.
@@ -26,26 +26,18 @@ pub struct BudgetWait {
 impl WorkerClient {
     pub(super) fn on_await_budget(&mut self, AwaitBudget { timeout, failure }: AwaitBudget, _: &mut Context<Self>) {
         self.budget_waits.retain(|wait| !wait.failure.is_closed());
-        let timeout = timeout.unwrap_or(self.view.settings.step_timeout);
+        let timeout = timeout.unwrap_or(self.router.view().settings.step_timeout);
         self.budget_waits.push(BudgetWait { started: self.base.next_tick(), timeout, failure });
     }
 
     pub(super) fn check_deadlines(&mut self) {
-        let failure = |sent: &SentChunk| self.failure(sent.open().collect(), sent.started, sent.timeout);
         let waiting = self.sent.iter().filter(|(_, sent)| !sent.is_abandoned);
-        for (number, error) in Vec::from_iter(waiting.filter_map(|(&number, sent)| Some((number, failure(sent)?)))) {
-            self.abandon(number, error);
-        }
-        // No answer will come from a partition that is lost.
-        let view = &self.view;
-        self.sent
-            .retain(|_, sent| !sent.is_abandoned || sent.open().any(|id| !view.is_lost(&view.partitions[id.index()])));
+        let failed = waiting.filter_map(|(&chunk, sent)| {
+            Some((chunk, self.failure(self.router.unanswered(chunk).collect(), sent.started, sent.timeout)?))
+        });
+        Vec::from_iter(failed).into_iter().for_each(|(chunk, error)| self.abandon(chunk, error));
         for wait in std::mem::take(&mut self.budget_waits).into_iter().filter(|wait| !wait.failure.is_closed()) {
-            let in_the_way = self
-                .sent
-                .values()
-                .flat_map(SentChunk::open)
-                .filter(|id| !self.view.is_lost(&self.view.partitions[id.index()]));
+            let in_the_way = self.sent.keys().flat_map(|&chunk| self.router.unanswered(chunk));
             match self.failure(in_the_way.collect(), wait.started, wait.timeout) {
                 Some(error) => {
                     reached(Branch::BudgetWaitTimedOut);
@@ -54,7 +46,7 @@ impl WorkerClient {
                 None => self.budget_waits.push(wait),
             }
         }
-        self.answer_flushes();
+        self.flush();
     }
 
     fn abandon(&mut self, number: u64, error: Error) {
@@ -64,34 +56,16 @@ impl WorkerClient {
             Error::Timeout(reason) if sent.changes_rows => Error::OutcomeUnknown(reason),
             error => error,
         });
-        if sent.changes_rows {
-            // Its sequence numbers must still be used, or the partition would wait for them for ever.
-            reached(Branch::WriteAbandoned);
-            for id in sent.open() {
-                let writes = self.write_queues[id.index()].writes.iter_mut().flatten();
-                let abandoned = || Op::Refuse(Box::new(Error::Refused("abandoned".into())));
-                writes.filter(|(_, chunk)| *chunk == number).for_each(|(op, _)| *op = abandoned());
-            }
-        }
-        if planted(if sent.changes_rows { Bug::TimeoutFreesTheBudget } else { Bug::ReadOutlivesItsTimeout }) {
-            return drop(self.sent.remove(&number));
-        }
-        let mut by_primary = BTreeMap::<_, Vec<_>>::new();
-        for id in sent.open().filter(|_| !sent.reads.is_empty()) {
-            by_primary.entry(self.view.partitions[id.index()].primary()).or_default().push(id);
-        }
-        for (shard, partitions) in by_primary {
-            self.peers.send(&self.view, shard, Request::Cancel { chunk: number, partitions });
-        }
+        self.router.on_abandoned(number);
     }
 
     /// The error for a wait for `partitions`, once there is no point in waiting longer.
-    fn failure(&self, partitions: BTreeSet<PartitionId>, started: Duration, timeout: Duration) -> Option<Error> {
-        let view = &self.view;
-        if partitions.iter().any(|id| view.is_lost(&view.partitions[id.index()])) {
+    fn failure(&self, partitions: BTreeSet<PartitionRange>, started: Duration, timeout: Duration) -> Option<Error> {
+        let view = self.router.view();
+        if partitions.iter().any(|&slice| view.is_lost(view.placement(slice))) {
             return Some(view.loss());
         }
-        let primary = |id: &PartitionId| view.partitions[id.index()].primary();
+        let primary = |&slice: &PartitionRange| view.placement(slice).primary();
         let shards: BTreeSet<_> = partitions.iter().map(primary).collect();
         let peers = || shards.iter().filter_map(|&shard| Some((shard, self.peers.get(shard)?)));
         // A worker that is joining holds up the others, so it does not wait for a server that has turned it away.
@@ -111,8 +85,12 @@ impl WorkerClient {
                 (Health::Up, None) => "the scheduler last saw it alive, but this worker cannot reach it".into(),
                 _ => "it has gone silent, and there is no other copy".into(),
             };
-            let (server, partitions) =
-                (view.describe(shard), list(partitions.iter().filter(|id| primary(id) == shard)));
+            let (server, partitions) = (
+                view.describe(shard),
+                list(BTreeSet::from_iter(
+                    partitions.iter().filter(|slice| primary(slice) == shard).flat_map(|slice| slice.iter()),
+                )),
+            );
             return Some(Error::Timeout(format!(
                 "waited {waited:.1?} for {server}, which holds partitions {partitions}: {cause}"
             )));

@@ -1,4 +1,4 @@
-//! The WorkerClient: it routes a worker's calls, numbers its writes, and sends again whatever a failure swallowed.
+//! The WorkerClient: it gives a worker's [`Router`] its links and its timers, and completes the calls that are answered.
 
 mod call;
 mod clock;
@@ -6,21 +6,21 @@ mod deadlines;
 mod meter;
 mod session;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
 use actix::{AsyncContext, Context, WrapFuture};
-pub use call::{CallProgress, CallState, Chunk, Work};
+pub use call::{CallProgress, CallState, Chunk};
 use deadlines::BudgetWait;
 use futures_util::future::LocalBoxFuture;
 pub(crate) use meter::Meter;
 use meter::Timing;
-use paramesh_messages::{
-    Admission, Author, Error, Message, Op, PartitionId, Read, ReadId, Reply, Request, ShardId, View, Write, WriteAck,
-};
+use paramesh_messages::{Admission, Author, Error, Groups, Message, Op, Reply, View};
 use paramesh_protocol::probe::{Branch, Queue, reached};
+pub use paramesh_protocol::worker::Work;
+use paramesh_protocol::worker::{Router, RouterEffect};
 pub use session::{Budget, Session, await_ready, passed};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
@@ -30,14 +30,12 @@ use crate::{Caller, Event, Link, SupervisedActor, World};
 
 pub struct WorkerClient {
     base: Base<Self>,
-    view: Arc<View>,
+    router: Router,
     admission: Option<Admission>,
     peers: Peers,
-    /// By partition.
-    write_queues: Vec<WriteQueue>,
+
     /// Chunks that are not yet answered, by their number. They are bounded by the worker's budget.
     sent: BTreeMap<u64, SentChunk>,
-    next_chunk: u64,
     awaiting: Vec<AwaitReady>,
     budget_waits: Vec<BudgetWait>,
     /// Each with the number of the first chunk that it does not wait for.
@@ -45,23 +43,18 @@ pub struct WorkerClient {
     meter: Meter,
 }
 
-/// The client's newest view, for callers to group their pieces by.
+/// The client's newest view and its groups, for callers to plan their calls by.
 #[derive(Clone, Default)]
-pub struct SharedView(Arc<RwLock<Arc<View>>>);
+pub struct SharedView(Arc<RwLock<(Arc<View>, Arc<Groups>)>>);
 
 impl SharedView {
     pub fn get(&self) -> Arc<View> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).0.clone()
+    }
+
+    pub fn with_groups(&self) -> (Arc<View>, Arc<Groups>) {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
-}
-
-/// The writes to one partition that are not yet answered, in order.
-#[derive(Default)]
-struct WriteQueue {
-    /// The sequence number of the first.
-    settled: u64,
-    /// `None` once answered. Each has the number of its flight.
-    writes: VecDeque<Option<(Op, u64)>>,
 }
 
 struct SentChunk {
@@ -70,11 +63,7 @@ struct SentChunk {
     permit: Option<OwnedSemaphorePermit>,
     /// Whether its call has failed. It then only waits for the servers to let go of it.
     is_abandoned: bool,
-    /// Each with whether it is still unanswered.
-    partitions: Vec<(PartitionId, bool)>,
-    /// The same pieces, if they are reads.
-    reads: Vec<Read>,
-    unanswered: usize,
+
     changes_rows: bool,
     started: Duration,
     timeout: Duration,
@@ -127,12 +116,12 @@ impl SupervisedActor for WorkerClient {
             )));
         }
         WorkerClient {
-            view: Arc::default(),
+            router: Router::new(base.limits.frame_bytes),
             admission: None,
             peers: Peers::new(base.world.clone(), Caller::Newcomer, base.address.clone().recipient()),
-            write_queues: Vec::new(),
+
             sent: BTreeMap::new(),
-            next_chunk: 0,
+
             awaiting: Vec::new(),
             budget_waits: Vec::new(),
             flushes: Vec::new(),
@@ -146,148 +135,67 @@ impl SupervisedActor for WorkerClient {
     }
 
     fn tick(&mut self, elapsed: Duration, _: &mut Context<Self>) {
-        let written = self.view.partitions.iter().zip(&self.write_queues).filter(|(_, queue)| !queue.writes.is_empty());
-        let read = self.sent.values().flat_map(SentChunk::open).map(|id| &self.view.partitions[id.index()]);
-        let owing = written.map(|(placement, _)| placement).chain(read).map(|placement| placement.primary()).collect();
-        let lost = self.peers.tick(&self.view, elapsed, &owing);
+        let lost = self.peers.tick(self.router.view(), elapsed, &self.router.owing());
         if !lost.is_empty() {
-            let view = self.view.clone();
-            self.resend(|id| lost.contains(&view.partitions[id.index()].primary()));
+            self.router.on_links_lost(&lost);
         }
         self.check_deadlines();
         self.base.world.audit(&|| vec![(Queue::SentChunks, self.sent.len())]);
     }
 }
 
-impl SentChunk {
-    fn open(&self) -> impl Iterator<Item = PartitionId> {
-        self.partitions.iter().filter(|(_, open)| *open).map(|(id, _)| *id)
-    }
-}
-
-/// Pieces on their way out, grouped by the primary that gets them.
-struct Frames<T>(BTreeMap<ShardId, Vec<(Vec<T>, usize)>>);
-
-impl<T> Frames<T> {
-    fn new() -> Self {
-        Frames(BTreeMap::new())
-    }
-
-    fn add(&mut self, shard: ShardId, piece: T, bytes: usize, frame_bytes: usize) {
-        let frames = self.0.entry(shard).or_default();
-        match frames.last_mut().filter(|(_, total)| *total < 2 * frame_bytes) {
-            Some((pieces, total)) => {
-                pieces.push(piece);
-                *total += bytes;
-            }
-            None => frames.push((vec![piece], bytes)),
-        }
-    }
-
-    fn send(self, view: &View, peers: &mut Peers, request: fn(Vec<T>) -> Request) {
-        for (shard, frames) in self.0 {
-            frames.into_iter().for_each(|(pieces, _)| _ = peers.send(view, shard, request(pieces)));
-        }
-    }
-}
-
 impl WorkerClient {
-    fn add_write(&self, frames: &mut Frames<(PartitionId, Write)>, id: PartitionId, offset: usize) {
-        let (queue, admission) = (&self.write_queues[id.index()], self.admission.unwrap_or_default());
-        let Some((op, _)) = &queue.writes[offset] else { return };
-        let author = Author { rank: admission.rank, member: admission.member };
-        let write = Write { author, sequence: queue.settled + offset as u64, settled: queue.settled, op: op.clone() };
-        let bytes = 64 + op.blob().map_or(0, |blob| blob.len());
-        frames.add(self.view.partitions[id.index()].primary(), (id, write), bytes, self.base.limits.frame_bytes);
+    /// Does what the router asks for.
+    fn flush(&mut self) {
+        for effect in self.router.poll() {
+            match effect {
+                RouterEffect::Send(to, request) => self.peers.send(self.router.view(), to, request),
+                RouterEffect::Read(chunk, piece, answer) => {
+                    _ = self.answered(chunk).map(|call| call.read(piece, answer))
+                }
+                RouterEffect::Written(chunk, result) => _ = self.answered(chunk).map(|call| call.written(result)),
+                RouterEffect::Released(chunk) => _ = self.sent.remove(&chunk),
+            }
+        }
+        self.answer_flushes();
     }
 
-    fn add_read(&self, frames: &mut Frames<Read>, read: &Read) {
-        let bytes = 64 + read.query.blob().map_or(0, |blob| blob.len());
-        frames.add(
-            self.view.partitions[read.partition.index()].primary(),
-            read.clone(),
-            bytes,
-            self.base.limits.frame_bytes,
-        );
+    /// The call of a chunk of which a piece has been answered. If that was the last, the chunk is counted first, so that
+    /// a caller who wakes finds it in the totals.
+    fn answered(&mut self, chunk: u64) -> Option<&dyn CallProgress> {
+        let sent = self.sent.get_mut(&chunk)?;
+        if let Some(timing) = sent.timing.take_if(|_| self.router.unanswered(chunk).next().is_none()) {
+            self.meter.record(timing);
+        }
+        Some(&*sent.call)
     }
 
-    fn on_chunk(&mut self, Chunk { call, work, permit, timeout }: Chunk, _: &mut Context<Self>) {
-        let (partitions, changes_rows): (Vec<_>, _) = match &work {
-            Work::Write(ops) => (ops.iter().map(|op| (op.0, true)).collect(), matches!(ops[0].1, Op::Rows(..))),
-            Work::Read(reads) => (reads.iter().map(|read| (read.0, true)).collect(), false),
-        };
-        if partitions.iter().any(|(id, _)| id.index() >= self.write_queues.len()) {
+    fn on_chunk(&mut self, Chunk { call, work, partition_count, permit, timeout }: Chunk, _: &mut Context<Self>) {
+        let view = self.router.view();
+        if partition_count != view.partitions.len() {
             return call.fail(restored());
         }
-        let (number, unanswered, started) = (self.next_chunk, partitions.len(), self.base.next_tick());
-        self.next_chunk += 1;
-        let timeout = timeout.unwrap_or(self.view.settings.step_timeout);
-        let mut sent = SentChunk {
+        let changes_rows = matches!(&work, Work::Write(writes) if matches!(writes[0].1, Op::Rows(..)));
+        let (started, timeout) = (self.base.next_tick(), timeout.unwrap_or(view.settings.step_timeout));
+        let sent = SentChunk {
             call,
             permit,
             is_abandoned: false,
-            partitions,
-            reads: Vec::new(),
-            unanswered,
             changes_rows,
             started,
             timeout,
             timing: Timing::start(&work),
         };
-        match work {
-            Work::Write(ops) => {
-                let mut frames = Frames::new();
-                for (id, op) in ops {
-                    self.write_queues[id.index()].writes.push_back(Some((op, number)));
-                    self.add_write(&mut frames, id, self.write_queues[id.index()].writes.len() - 1);
-                }
-                frames.send(&self.view, &mut self.peers, Request::Write);
-            }
-            Work::Read(reads) => {
-                let read = |((partition, after, query), piece)| Read {
-                    id: ReadId { chunk: number, piece },
-                    partition,
-                    after,
-                    query,
-                };
-                sent.reads = reads.into_iter().zip(0..).map(read).collect();
-                let mut frames = Frames::new();
-                sent.reads.iter().for_each(|read| self.add_read(&mut frames, read));
-                frames.send(&self.view, &mut self.peers, Request::Read);
-            }
-        }
-        self.sent.insert(number, sent);
-    }
-
-    /// Sends again all that the `chosen` partitions have not answered.
-    fn resend(&mut self, chosen: impl Fn(PartitionId) -> bool) {
-        // A shard that has lost the link, or the partition, has dropped the reads that were cancelled too.
-        for sent in self.sent.values_mut().filter(|sent| sent.is_abandoned && !sent.reads.is_empty()) {
-            for (_, open) in sent.partitions.iter_mut().filter(|(id, open)| *open && chosen(*id)) {
-                *open = false;
-                sent.unanswered -= 1;
-            }
-        }
-        self.sent.retain(|_, sent| sent.unanswered > 0);
-        let (mut writes, mut reads) = (Frames::new(), Frames::new());
-        for id in PartitionId::all(self.write_queues.len()).filter(|&id| chosen(id)) {
-            (0..self.write_queues[id.index()].writes.len()).for_each(|offset| self.add_write(&mut writes, id, offset));
-        }
-        for (read, &(id, open)) in self.sent.values().flat_map(|sent| sent.reads.iter().zip(&sent.partitions)) {
-            if open && chosen(id) {
-                self.add_read(&mut reads, read);
-            }
-        }
-        writes.send(&self.view, &mut self.peers, Request::Write);
-        reads.send(&self.view, &mut self.peers, Request::Read);
+        self.sent.insert(self.router.on_chunk(work), sent);
+        self.flush();
     }
 
     fn on_event(&mut self, event: Event, context: &mut Context<Self>) {
         match event {
             Event::Message(link, Message::FromShard(reply)) => self.on_reply(&link, reply),
-            Event::Message(link, Message::WantView) => link.send(Message::View(self.view.clone())),
+            Event::Message(link, Message::WantView) => link.send(Message::View(self.router.view().clone())),
             Event::Message(_, Message::View(view)) => {
-                if view.supersedes(&self.view) {
+                if view.supersedes(self.router.view()) && view.may_follow(self.router.view()) {
                     reached(Branch::ViewFromPeer);
                     self.on_view(view, context);
                 }
@@ -302,72 +210,35 @@ impl WorkerClient {
             return;
         }
         match reply {
-            Reply::Written(written) => written.into_iter().for_each(|written| _ = self.on_written(written)),
-            Reply::Read(answers) => {
-                for (ReadId { chunk, piece }, answer) in answers {
-                    self.settle(chunk, |_| Some(piece as usize), |call, partition| call.read(partition, answer));
-                }
-            }
-            Reply::Moved(epoch) if epoch > self.view.epoch => link.send(Message::WantView),
+            Reply::Written(written) => written.into_iter().for_each(|written| _ = self.router.on_written(written)),
+            Reply::Read(answers) => answers.into_iter().for_each(|(id, answer)| self.router.on_read(id, answer)),
+            Reply::Moved(epoch) if epoch > self.router.view().epoch => link.send(Message::WantView),
             _ => {}
         }
-        self.answer_flushes();
-    }
-
-    fn on_written(&mut self, WriteAck { partition, sequence, refusal }: WriteAck) -> Option<()> {
-        let queue = self.write_queues.get_mut(partition.index())?;
-        let (_, sent) = queue.writes.get_mut(sequence.checked_sub(queue.settled)? as usize)?.take()?;
-        while queue.writes.front().is_some_and(Option::is_none) {
-            queue.writes.pop_front();
-            queue.settled += 1;
-        }
-        let piece = |sent: &SentChunk| sent.partitions.binary_search_by_key(&partition, |(id, _)| *id).ok();
-        self.settle(sent, piece, |call, _| call.written(refusal.map(|refusal| *refusal)))
-    }
-
-    /// Answers one piece of a flight, unless it has been.
-    fn settle(
-        &mut self,
-        number: u64,
-        piece: impl FnOnce(&SentChunk) -> Option<usize>,
-        answer: impl FnOnce(&dyn CallProgress, PartitionId),
-    ) -> Option<()> {
-        let sent = self.sent.get_mut(&number)?;
-        let piece = piece(sent)?;
-        let (partition, open) = sent.partitions.get_mut(piece).filter(|(_, open)| *open)?;
-        *open = false;
-        sent.unanswered -= 1;
-        if let Some(timing) = sent.timing.take_if(|_| sent.unanswered == 0 && !sent.is_abandoned) {
-            self.meter.record(timing);
-        }
-        answer(&*sent.call, *partition);
-        if sent.unanswered == 0 {
-            self.sent.remove(&number);
-        }
-        Some(())
+        self.flush();
     }
 
     fn on_view(&mut self, view: Arc<View>, _: &mut Context<Self>) {
-        if !view.supersedes(&self.view) {
+        if !view.supersedes(self.router.view()) {
             return;
         }
-        let old = std::mem::replace(&mut self.view, view.clone());
-        *self.base.setup.0.write().unwrap_or_else(PoisonError::into_inner) = view.clone();
-        if view.data_generation == old.data_generation {
-            self.resend(|id| view.partitions[id.index()].term != old.partitions[id.index()].term);
-            self.peers.retain(&view.partitions.iter().map(|placement| placement.primary()).collect());
-            self.check_deadlines();
-        } else {
+        let is_restored = view.data_generation != self.router.view().data_generation;
+        self.router.on_view(view.clone());
+        *self.base.setup.0.write().unwrap_or_else(PoisonError::into_inner) =
+            (view.clone(), self.router.groups().clone());
+        if is_restored {
             // Sequence numbers start again, so late answers on the old links must not be heard.
             self.peers.retain(&Default::default());
             std::mem::take(&mut self.sent).into_values().for_each(|sent| sent.call.fail(restored()));
-            self.write_queues = view.partitions.iter().map(|_| WriteQueue::default()).collect();
         }
+        self.peers.retain(&view.groups().map(|(_, placement)| placement.primary()).collect());
+        self.check_deadlines();
         self.answer_awaiting();
     }
 
     fn on_admission(&mut self, admission: Admission, _: &mut Context<Self>) {
-        self.admission.get_or_insert(admission);
+        let Admission { rank, member, .. } = *self.admission.get_or_insert(admission);
+        self.router.on_admitted(Author { rank, member });
         self.answer_awaiting();
     }
 
@@ -377,14 +248,14 @@ impl WorkerClient {
     }
 
     fn answer_awaiting(&mut self) {
-        if let Some(admission) = self.admission.filter(|_| !self.view.partitions.is_empty()) {
-            let ready = self.awaiting.extract_if(.., |awaiting| self.view.formed || !awaiting.formed);
+        if let Some(admission) = self.admission.filter(|_| !self.router.view().partitions.is_empty()) {
+            let ready = self.awaiting.extract_if(.., |awaiting| self.router.view().formed || !awaiting.formed);
             ready.for_each(|awaiting| _ = awaiting.reply.send(admission));
         }
     }
 
     fn on_flush(&mut self, flush: Flush, _: &mut Context<Self>) {
-        self.flushes.push((self.next_chunk, flush));
+        self.flushes.push((self.router.next_chunk(), flush));
         self.answer_flushes();
     }
 

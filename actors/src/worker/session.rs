@@ -11,14 +11,17 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either, poll_immediate, select};
 use paramesh_messages::wire::MAX_PIECE_BYTES;
 use paramesh_messages::{
-    Admission, Answer, Ask, Blob, CheckpointInfo, Error, PartitionId, Purpose, Query, Rank, Result, View,
+    Admission, Answer, Ask, Blob, CheckpointInfo, Error, PartitionId, PartitionRange, Purpose, Query, Rank, Result,
+    View,
 };
 use paramesh_protocol::Limits;
 use paramesh_protocol::worker::{PlanCache, into_frames};
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore, oneshot};
 
 use super::clock::Stepping;
-use super::{AwaitBudget, AwaitReady, CallProgress, CallState, Chunk, Flush, RunTask, SharedView, Work, WorkerClient};
+use super::{
+    AwaitBudget, AwaitReady, CallProgress, CallState, Chunk, Flush, RunTask, SharedView, Work, WorkerClient, restored,
+};
 use crate::agent::Goodbye;
 use crate::{ControlHandle, Envelope, unexpected};
 
@@ -160,25 +163,25 @@ impl Session {
     }
 
     /// Cuts a call into chunks of about a frame for one primary each, and sends each as soon as it is built and the
-    /// budget has room. `pieces` has the bytes that each partition is sent and sends back.
+    /// budget has room. `pieces` has the bytes that each piece sends and gets back.
     pub async fn send<T: Send + 'static>(
         &self,
         view: &View,
         budget: Budget,
         call: Arc<CallState<T>>,
-        pieces: Vec<(PartitionId, usize)>,
+        pieces: Vec<(PartitionRange, usize)>,
         timeout: Option<Duration>,
-        mut build: impl FnMut(&[PartitionId]) -> Work,
+        mut build: impl FnMut(&[PartitionRange]) -> Work,
     ) -> Result<()> {
-        if let Some((partition, bytes)) = pieces.iter().find(|(_, bytes)| *bytes > MAX_PIECE_BYTES) {
+        if let Some((piece, bytes)) = pieces.iter().find(|(_, bytes)| *bytes > MAX_PIECE_BYTES) {
             return Err(Error::Invalid(format!(
-                "this call has {bytes} bytes for partition {partition}, and the limit is {MAX_PIECE_BYTES}: split it, or use more partitions"
+                "this call has {bytes} bytes for {piece}, and the limit is {MAX_PIECE_BYTES}: split it, or use more partitions"
             )));
         }
-        if pieces.iter().any(|(partition, _)| view.is_lost(&view.partitions[partition.index()])) {
+        if pieces.iter().any(|&(piece, _)| view.is_lost(view.placement(piece))) {
             return Err(view.loss());
         }
-        let chunks = into_frames(view, pieces, self.limits.frame_bytes);
+        let chunks = into_frames(view, pieces, self.limits.frame_bytes / 2);
         let count = chunks.len();
         for ((partitions, bytes), number) in chunks.into_iter().zip(1usize..) {
             // The bookkeeping of a piece takes memory too.
@@ -195,7 +198,13 @@ impl Session {
                     break;
                 }
             };
-            self.client.do_send(Envelope(Chunk { call: call.clone(), work: build(&partitions), permit, timeout }));
+            self.client.do_send(Envelope(Chunk {
+                call: call.clone(),
+                work: build(&partitions),
+                partition_count: view.partitions.len(),
+                permit,
+                timeout,
+            }));
             // The client's thread is often woken on this core, where it would wait until all chunks are built.
             if number < count && number <= 2 {
                 std::thread::yield_now();
@@ -204,27 +213,29 @@ impl Session {
         Ok(())
     }
 
-    /// Puts one small query to one partition, or to all, and returns the answers in any order.
+    /// Puts one small query to one partition, or to all, and returns the answer.
     pub async fn query(
         &self,
         only: Option<PartitionId>,
         after: u64,
         query: Query,
         timeout: Option<Duration>,
-    ) -> Result<Vec<Blob>> {
+    ) -> Result<Blob> {
         self.control.check()?;
         let view = self.view.get();
-        let partitions =
-            PartitionId::all(view.partitions.len()).filter(|&partition| only.is_none_or(|only| only == partition));
-        let pieces: Vec<_> = partitions.map(|partition| (partition, 0)).collect();
-        let (call, answers) = CallState::new(pieces.len(), Vec::new(), |answers, _, blob| {
-            answers.push(blob.clone());
+        if only.is_some_and(|only| only.index() >= view.partitions.len()) {
+            return Err(restored());
+        }
+        let pieces = vec![(only.map_or(PartitionRange::all(view.partitions.len()), PartitionRange::single), 0)];
+        let (call, answer) = CallState::new(1, Blob::default(), |answer, _, blob| {
+            answer.clone_from(blob);
             Ok(())
         });
-        let build =
-            |partitions: &[PartitionId]| Work::Read(partitions.iter().map(|&id| (id, after, query.clone())).collect());
+        let build = |partitions: &[PartitionRange]| {
+            Work::Read(partitions.iter().map(|&id| (id, after, query.clone())).collect())
+        };
         self.send(&view, Budget::Rows, call, pieces, timeout, build).await?;
-        self.result(answers).await
+        self.result(answer).await
     }
 
     /// Waits until everything that was sent has been answered, or given up on.

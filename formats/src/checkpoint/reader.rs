@@ -185,7 +185,7 @@ impl CheckpointReader {
             }
         }
         versions.sort_by_key(|&(key, ..)| key as i64);
-        let home = table.declared.partitioner(partitions);
+        let home = table.declared.stored_partitioner(partitions);
         for &(key, start, written) in versions.chunk_by(|left, right| left.0 == right.0).filter_map(<[_]>::last) {
             if start != REMOVED && !layout.is_too_old(written, steps[home(key).index()]) {
                 rows.keys.push(key);
@@ -228,7 +228,7 @@ impl CheckpointReader {
         let table = self.manifest.tables.iter().find(|table| table.id == section.table);
         let fits = match (kind, table.map(|table| &table.declared)) {
             (BlockKind::Rows, Some(table)) => {
-                let home = table.partitioner(self.manifest.partitions as usize);
+                let home = table.stored_partitioner(self.manifest.partitions as usize);
                 table.layout().words == section.width
                     && section.keys.first().is_none_or(|&key| home(key).0 == entry.partition)
             }

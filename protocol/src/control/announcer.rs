@@ -2,11 +2,10 @@
 //!
 //! A node gets the whole view once on each link, and from then on only what has changed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use paramesh_messages::{Admission, Epoch, Error, Identity, Message, Notice, Result, Role, View, ViewChange};
 
 use super::state::State;
@@ -22,7 +21,7 @@ pub struct Announcer {
     patience: Duration,
     listeners: BTreeMap<LinkId, Listener>,
     /// The last state that was saved, and its view in the form that is sent.
-    saved: Option<(Arc<View>, State)>,
+    saved: Option<(Arc<View>, Arc<State>)>,
     /// What changed between the last two views that were saved, and when the later one was.
     last_change: Option<(Arc<ViewChange>, Duration)>,
     saving: Option<SaveInProgress>,
@@ -35,7 +34,7 @@ pub struct Announcer {
 pub enum AnnouncerEffect {
     Send(LinkId, Message),
     /// Asks for the state to be saved, and for [`Announcer::on_saved`] to be called then.
-    Save(Bytes),
+    Save(Arc<State>),
     /// The end of the job has been saved, so nodes that go from now on are no cause for alarm.
     JobEnded,
     Exit(Result<()>),
@@ -48,7 +47,7 @@ struct Listener {
 }
 
 struct SaveInProgress {
-    state: State,
+    state: Arc<State>,
     /// What is sent once the state is saved.
     notices: Vec<(LinkId, Notice)>,
     /// Whether the last try has failed, and the next is due at the next tick.
@@ -121,10 +120,10 @@ impl Announcer {
             return Vec::new();
         }
         let notices = std::mem::take(&mut self.unsaved);
-        let Some(state) = propose(self.saved.as_ref().map(|(_, state)| state)) else {
+        let Some(state) = propose(self.saved.as_ref().map(|(_, state)| &**state)).map(Arc::new) else {
             return send_all(notices).collect();
         };
-        let mut effects = vec![AnnouncerEffect::Save(state.encode())];
+        let mut effects = vec![AnnouncerEffect::Save(state.clone())];
         if planted(Bug::AnnounceBeforeSave) {
             let view = Message::View(Arc::new(state.view.clone()));
             effects.extend(self.listeners.keys().map(|&link| AnnouncerEffect::Send(link, view.clone())));
@@ -168,7 +167,7 @@ impl Announcer {
         }
         let since = saving.failure.as_ref().map_or(now, |&(since, _)| since);
         (saving.awaits_retry, saving.failure) = (true, Some((since, error.clone())));
-        let is_running = saving.state.view.ended.is_none() && self.saved.as_ref().is_some_and(|(view, _)| view.formed);
+        let is_running = saving.state.view.ended.is_none() && saving.state.view.formed;
         let may_pass = is_running && matches!(error, Error::Refused(_));
         (now > since + self.patience && !may_pass).then_some(AnnouncerEffect::Exit(Err(error)))
     }
@@ -180,7 +179,13 @@ impl Announcer {
         if let Some(saving) = &mut self.saving
             && std::mem::take(&mut saving.awaits_retry)
         {
-            effects.push(AnnouncerEffect::Save(saving.state.encode()));
+            effects.push(AnnouncerEffect::Save(saving.state.clone()));
+            let waiting = BTreeSet::from_iter(saving.notices.iter().chain(&self.unsaved).map(|&(link, _)| link));
+            let reasons = saving
+                .failure
+                .iter()
+                .flat_map(|(_, error)| waiting.iter().map(|&link| (link, Notice::CannotSave(error.to_string()))));
+            effects.extend(send_all(reasons.collect()));
         }
         if let Some((at, (view, _))) = self.ended_at.zip(self.saved.as_ref())
             && (self.listeners.is_empty() && has_heard_all_servers() || now > at + view.settings.heartbeat_timeout)
@@ -259,7 +264,7 @@ mod tests {
         let (mut announcer, full) = (with_observer(), Error::Refused("no space left on device".into()));
         announcer.poll(SECOND, |_| Some(State { view: View { formed: true, ..View::default() }, ..State::default() }));
         announcer.on_saved(SECOND, Ok(()));
-        announcer.poll(SECOND, |_| state(2));
+        announcer.poll(SECOND, |saved| saved.cloned());
         assert!([SECOND, 1000 * SECOND].into_iter().all(|now| announcer.on_saved(now, Err(full.clone())).is_empty()));
         assert_eq!(announcer.failure(), Some(&full));
     }

@@ -15,16 +15,22 @@ pub struct Capacity<'a> {
     incoming_bytes: BTreeMap<&'a str, u64>,
 }
 
+/// What a new copy of each partition takes, as its primary has last reported.
+pub fn partition_bytes(facts: Facts<'_>) -> Vec<u64> {
+    let mut partition_bytes = vec![0; facts.view.partitions.len()];
+    for &(id, bytes) in facts.reports().flat_map(|report| &report.partition_bytes) {
+        partition_bytes.get_mut(id.index()).into_iter().for_each(|most| *most = bytes.max(*most));
+    }
+    partition_bytes
+}
+
 impl<'a> Capacity<'a> {
     pub fn new(facts: Facts<'a>, partitions: &[Placement]) -> Capacity<'a> {
-        let mut partition_bytes = vec![0; partitions.len()];
-        for &(id, bytes) in facts.reports().flat_map(|report| &report.partition_bytes) {
-            partition_bytes.get_mut(id.index()).into_iter().for_each(|most| *most = bytes.max(*most));
-        }
         let with_server =
             |report: &'a ShardReport| Some((report.shard, (facts.view.shard(report.shard)?.node.as_str(), report)));
         let shards = facts.reports().filter_map(with_server).collect();
-        let mut capacity = Capacity { partition_bytes, shards, incoming_bytes: BTreeMap::new() };
+        let mut capacity =
+            Capacity { partition_bytes: partition_bytes(facts), shards, incoming_bytes: BTreeMap::new() };
         for (id, placement) in PartitionId::all(partitions.len()).zip(partitions) {
             for Holder { shard, replica_id } in placement.holders() {
                 let is_awaited = |(_, report): &(_, &ShardReport)| {

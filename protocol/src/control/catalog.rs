@@ -68,7 +68,7 @@ impl Catalog {
             if config.tables.len() >= MAX_TABLES {
                 return Err(Error::Refused(format!("the cluster already has {MAX_TABLES} tables")));
             }
-            // Every partition pays a little for each table, and no shard could refuse that later.
+            // Every group pays a little for each table, and no shard could refuse that later.
             if let Some(report) = facts.reports().find(|report| report.is_exhausted) {
                 let (server, bound) = (facts.view.describe(report.shard), report.room.system_bound);
                 return Err(Error::Refused(format!("{server} is at {bound}, and takes no new tables")));
@@ -134,7 +134,7 @@ mod tests {
         let effects = catalog.declare(cluster.facts(), &first, &weights()).unwrap();
         assert!(matches!(answers(&effects)[..], [Ok(Answer::Table { fill: true, .. })]));
         let Effect::AddTable(def) = &effects[0] else { panic!("{effects:?}") };
-        cluster.config().tables.push(def.clone());
+        cluster.config().tables.insert(def.clone());
         (cluster, catalog, second)
     }
 

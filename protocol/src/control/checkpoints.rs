@@ -51,7 +51,7 @@ pub struct Checkpoints {
 
 /// What the shards have been told to do.
 enum Order {
-    Save(SaveAttempt),
+    Save(Box<SaveAttempt>),
     Restore(Arc<RestoreOrder>, Box<LoadRequest>),
 }
 
@@ -166,7 +166,7 @@ impl Checkpoints {
 
     pub fn order_save(&mut self, attempt: SaveAttempt) -> Vec<Effect> {
         let order = attempt.order().clone();
-        self.order = Some(Order::Save(attempt));
+        self.order = Some(Order::Save(Box::new(attempt)));
         vec![Effect::SetSaveOrder(Some(order))]
     }
 
@@ -354,7 +354,7 @@ mod tests {
                 manifest: manifest().into(),
                 mode,
             };
-            checkpoints.order_load(cluster.facts(), request, Some(cluster.view.partitions.clone()), |_| unreachable!())
+            checkpoints.order_load(cluster.facts(), request, Some(cluster.view.partitions.to_vec()), |_| unreachable!())
         };
         assert!(matches!(load(RestoreMode::Resume)[..], [Effect::Act(Action::LoadEnded(Ok(Some(false))))]));
         assert!(matches!(load(RestoreMode::Restore)[..], [Effect::Act(Action::LoadEnded(Err(Error::Refused(_))))]));

@@ -370,13 +370,13 @@ impl Coordinator {
                 tracing::info!("the cluster is ready");
                 view.formed = true;
             }
-            Effect::AddTable(def) => self.known.config().tables.push(def),
-            Effect::RemoveTable(table) => self.known.config().tables.retain(|def| def.id != table),
+            Effect::AddTable(def) => self.known.config().tables.insert(def),
+            Effect::RemoveTable(table) => self.known.config().tables.remove(table),
             Effect::CreatePartitions(partitions) => {
-                (view.data_generation, view.partitions) = (view.epoch.next().into(), partitions)
+                (view.data_generation, view.partitions) = (view.epoch.next().into(), partitions.into())
             }
             Effect::SetPlacement(partitions) => {
-                view.partitions = partitions;
+                view.partitions = partitions.into();
                 self.list_shards();
             }
             Effect::OpenGeneration => view.generation += 1,
@@ -423,7 +423,8 @@ impl Coordinator {
         let view = &mut self.known.state.view;
         // Requests from before this epoch are for the old partitions, and a later term makes the shards drop them.
         let term = view.epoch.next().into();
-        view.partitions = order.partitions.iter().map(|placement| Placement { term, ..placement.clone() }).collect();
+        view.partitions =
+            Arc::new(order.partitions.iter().map(|placement| Placement { term, ..placement.clone() }).collect());
         (view.data_generation, view.newest_checkpoint) = (order.id, Some(url));
         self.known.config().tables = order.tables.iter().map(|(def, _)| def.clone()).collect();
         self.leases = leases;

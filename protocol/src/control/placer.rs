@@ -1,25 +1,31 @@
-//! Takes each partition, one safe step at a time, from where its copies are to where the planner wants them.
+//! Takes each group of partitions, one safe step at a time, from where its copies are to where the planner wants them.
 //!
-//! The steps are: drop a copy that has failed, add a copy, count it once it is filled, change the primary, and drop the
+//! The steps are: drop a copy that has failed, split the group if its partitions belong in different places, add a copy, count it once it is filled, change the primary, and drop the
 //! copy that it replaces. Failover, repair and rebalancing are all this one loop.
 //!
 //! The planner knows nothing of memory. Where one of its shards has no room for a copy, the copy stays where it is or
 //! goes to another shard, or else the partition has a copy too few until there is room (ROOM).
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use paramesh_messages::{
-    DataGeneration, Epoch, Health, Holder, Member, MemoryBound, PartitionId, Placement, Role, ShardId, View,
+    DataGeneration, Epoch, Health, Holder, Member, MemoryBound, PartitionId, PartitionRange, Placement, Role, ShardId,
+    View, groups_of,
 };
 
-use super::capacity::Capacity;
+use super::capacity::{Capacity, partition_bytes};
 use super::effect::Effect;
 use super::facts::Facts;
-use super::planner::{Planner, Site};
+use super::planner::{MANY_GROUPS_PER_SHARD, Planner, Site};
 use crate::probe::{Branch, Bug, planted, reached};
 
-/// How many copies one shard may be sending or receiving at a time.
+/// While a group is being copied, every write to it costs about twice as much. So a group that needs a new copy is first
+/// split into parts that are small against a shard's share, within these bounds on their bytes.
+const COPY_BYTES: (u64, u64) = (16 << 20, 512 << 20);
+/// A shard begins no further copy while it is sending this many partitions, or receiving this many groups.
 const MOVES_PER_SHARD: usize = 4;
 /// A broken link is tried again after this many heartbeat timeouts.
 const BAN_TIMEOUTS: u32 = 10;
@@ -88,11 +94,13 @@ impl Placer {
     /// Places `count` new partitions, if there is any shard to take them.
     pub fn place_new(&self, facts: Facts<'_>, draining: &Draining, count: usize) -> Option<Vec<Placement>> {
         let epoch = facts.next_epoch();
-        let placement = |shards: Vec<ShardId>| {
-            let copies: Vec<_> = shards.into_iter().map(|shard| Holder { shard, replica_id: epoch.into() }).collect();
-            (!copies.is_empty()).then_some(Placement { term: epoch.into(), copies, joining: None })
+        let plan = self.planner(facts, draining).plan_new(count);
+        let placement = |(at, shards): (usize, &Vec<ShardId>)| {
+            let copies: Vec<_> = shards.iter().map(|&shard| Holder { shard, replica_id: epoch.into() }).collect();
+            let continues_group = at > 0 && plan[at - 1] == *shards;
+            (!copies.is_empty()).then_some(Placement { term: epoch.into(), copies, joining: None, continues_group })
         };
-        self.planner(facts, draining).plan(&vec![Vec::new(); count]).into_iter().map(placement).collect()
+        plan.iter().enumerate().map(placement).collect()
     }
 
     /// How many partitions are not where the plan wants them.
@@ -130,27 +138,30 @@ impl Placer {
             let partitions = (may_create && facts.has_first_servers()).then(|| self.place_new(facts, draining, count));
             return partitions.flatten().map(Effect::CreatePartitions).into_iter().collect();
         }
-        let mut partitions = facts.view.partitions.clone();
+        let mut partitions = facts.view.partitions.to_vec();
         let has_dropped_copies = self.follow_reports(facts, &mut partitions);
         let planned_for = (self.planner(facts, draining), facts.view.data_generation);
         if has_dropped_copies || planned_for != self.planned_for {
-            let shards = |placement: &Placement| placement.holders().map(|holder| holder.shard).collect();
-            self.ideal_plan = planned_for.0.plan(&Vec::from_iter(partitions.iter().map(shards)));
+            let shards = |(range, placement): (PartitionRange, &Placement)| {
+                (range.len(), placement.holders().map(|holder| holder.shard).collect())
+            };
+            self.ideal_plan = planned_for.0.plan(&Vec::from_iter(groups_of(&partitions).map(shards)));
             self.planned_for = planned_for;
             if facts.view.partitions.iter().all(|placement| placement.joining.is_none()) {
                 self.moved_bytes_before = facts.heartbeats.moved_bytes();
             }
         }
         self.fit_plan(facts, &partitions);
+        let groups = self.split_groups(facts, &mut partitions);
         self.update_suspect_links(facts, &partitions);
 
         let can_wait = facts.roster.alive(Role::Server).filter(|node| draining.get(&node.member) == Some(&false));
         let can_wait = can_wait.flat_map(|node| &node.shards).map(|shard| shard.id).collect();
-        for (placement, plan) in partitions.iter_mut().zip(&self.plan) {
-            self.hand_over(facts, placement, plan, &can_wait);
+        for at in groups.iter().cloned().flatten() {
+            self.hand_over(facts, &mut partitions[at], &self.plan[at], &can_wait);
         }
-        self.add_copies(facts, &mut partitions);
-        if partitions == facts.view.partitions { Vec::new() } else { vec![Effect::SetPlacement(partitions)] }
+        self.add_copies(facts, &groups, &mut partitions);
+        if partitions == *facts.view.partitions { Vec::new() } else { vec![Effect::SetPlacement(partitions)] }
     }
 
     /// Makes the plan from the ideal one. Partitions that are about to lose their last copy get room first, then those
@@ -171,13 +182,25 @@ impl Placer {
         };
         unplaced.sort_by_cached_key(staying);
         let mut capacity = Capacity::new(facts, partitions);
+        // The shards that had no room for the previous partition. They get no later one of its group either, however
+        // small, or the group would be cut to pieces.
+        let mut passed_over = BTreeSet::new();
+        let mut previous = None;
         for id in unplaced {
+            if !partitions[id.index()].continues_group || previous.replace(id) != Some(PartitionId(id.0 - 1)) {
+                (passed_over, previous) = (BTreeSet::new(), Some(id));
+            }
+            passed_over.extend(
+                self.ideal_plan[id.index()].iter().copied().filter(|&shard| capacity.check(shard, id, false).is_err()),
+            );
             let (placement, ideal) = (&partitions[id.index()], &self.ideal_plan[id.index()]);
             if facts.view.is_lost(placement) {
                 continue;
             }
             let has_room = |capacity: &Capacity<'_>, shard, is_last_copy| {
-                !self.declined_until.contains_key(&shard) && capacity.check(shard, id, is_last_copy).is_ok()
+                !self.declined_until.contains_key(&shard)
+                    && (is_last_copy || !passed_over.contains(&shard))
+                    && capacity.check(shard, id, is_last_copy).is_ok()
             };
             let (mut plan, full): (Vec<_>, Vec<_>) = ideal.iter().partition(|&&shard| {
                 placement.holder(shard).is_some() || has_room(&capacity, shard, planted(Bug::CopyPassesTheFlag))
@@ -217,6 +240,41 @@ impl Placer {
                 facts.view.describe(shard)
             );
         }
+    }
+
+    /// Splits each group whose partitions have different plans, or that is too large for the new copy that it needs. Returns the
+    /// groups whose partitions then have one plan.
+    fn split_groups(&self, facts: Facts<'_>, partitions: &mut [Placement]) -> Vec<Range<usize>> {
+        let (sizes, mut groups) = (LazyCell::new(|| partition_bytes(facts)), Vec::new());
+        let parts = MANY_GROUPS_PER_SHARD * self.planned_for.0.sites.len().max(1);
+        let most_bytes = LazyCell::new(|| (sizes.iter().sum::<u64>() / parts as u64).clamp(COPY_BYTES.0, COPY_BYTES.1));
+        for (group, placement) in facts.view.groups() {
+            let (start, end, mut bytes) = (group.start as usize, group.end as usize, 0);
+            let is_cut = |&at: &usize| {
+                if self.plan[at].iter().any(|&shard| partitions[at].holder(shard).is_none()) {
+                    bytes += sizes[at - 1];
+                }
+                let is_cut = self.plan[at] != self.plan[at - 1] || bytes > 0 && bytes > *most_bytes;
+                bytes = if is_cut { 0 } else { bytes };
+                is_cut
+            };
+            let cuts = Vec::from_iter((start + 1..end).filter(is_cut));
+            if !cuts.is_empty() {
+                // A split would make a running checkpoint start again, which is worth it only to keep the rows safe.
+                let stays = |copy: &&Holder| self.planned_for.0.sites.iter().any(|site| site.shard == copy.shard);
+                let is_safe = partitions[start].copies.iter().filter(stays).count() >= self.plan[start].len();
+                if facts.view.is_lost(placement) || is_safe && facts.view.config.save.is_some() {
+                    continue;
+                }
+                // The new term makes workers send their requests again, sliced. A copy that is being filled cannot be split.
+                for placement in &mut partitions[start..end] {
+                    (placement.term, placement.joining) = (facts.next_epoch().into(), None);
+                }
+                cuts.iter().for_each(|&at| partitions[at].continues_group = false);
+            }
+            groups.extend([start].iter().chain(&cuts).zip(cuts.iter().chain([&end])).map(|(&start, &end)| start..end));
+        }
+        groups
     }
 
     /// Drops the copies that have failed, and counts those that are filled. Returns whether any was dropped.
@@ -338,16 +396,21 @@ impl Placer {
         placement.copies = copies;
     }
 
-    /// Begins the next planned copy of each partition that has none on its way. Those that lack a copy go first.
-    fn add_copies(&self, facts: Facts<'_>, partitions: &mut [Placement]) {
+    /// Begins the next planned copy of each group that has none on its way. Those that lack a copy go first.
+    fn add_copies(&self, facts: Facts<'_>, groups: &[Range<usize>], partitions: &mut [Placement]) {
         let mut moves = BTreeMap::<ShardId, usize>::new();
-        for placement in partitions.iter() {
-            let ends = placement.joining.into_iter().flat_map(|joining| [placement.primary(), joining.shard]);
-            ends.for_each(|shard| *moves.entry(shard).or_default() += 1);
+
+        for (group, placement) in groups_of(partitions) {
+            let ends = placement
+                .joining
+                .into_iter()
+                .flat_map(|joining| [(placement.primary(), group.len()), (joining.shard, 1)]);
+            ends.for_each(|(shard, count)| *moves.entry(shard).or_default() += count);
         }
 
         for is_repair in [true, false] {
-            for (placement, plan) in partitions.iter_mut().zip(&self.plan) {
+            for group in groups {
+                let (placement, plan) = (&partitions[group.start], &self.plan[group.start]);
                 if placement.joining.is_some() || is_repair != (placement.copies.len() < plan.len()) {
                     continue;
                 }
@@ -362,8 +425,11 @@ impl Placer {
                     && is_free(primary)
                     && facts.view.health(primary) == Health::Up
                 {
-                    [primary, shard].into_iter().for_each(|shard| *moves.entry(shard).or_default() += 1);
-                    placement.joining = Some(Holder { shard, replica_id: facts.next_epoch().into() });
+                    [(primary, group.len()), (shard, 1)]
+                        .into_iter()
+                        .for_each(|(shard, count)| *moves.entry(shard).or_default() += count);
+                    let holder = Holder { shard, replica_id: facts.next_epoch().into() };
+                    partitions[group.clone()].iter_mut().for_each(|placement| placement.joining = Some(holder));
                 }
             }
         }
@@ -372,6 +438,8 @@ impl Placer {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use paramesh_messages::Room;
 
     use super::super::testing::{Fixture, shard};
@@ -380,7 +448,7 @@ mod tests {
     /// Polls once, puts the result in the view, and returns partition 0: its copies' servers, and the joining one's.
     fn step(placer: &mut Placer, cluster: &mut Fixture, draining: &Draining) -> (Vec<u64>, Option<u64>) {
         if let Some(Effect::SetPlacement(partitions)) = placer.poll(cluster.facts(), draining, true).pop() {
-            (cluster.view.epoch, cluster.view.partitions) = (cluster.view.epoch.next(), partitions);
+            (cluster.view.epoch, cluster.view.partitions) = (cluster.view.epoch.next(), partitions.into());
         }
         let placement = &cluster.view.partitions[0];
         (placement.copies.iter().map(|copy| copy.shard.0).collect(), placement.joining.map(|copy| copy.shard.0))
@@ -412,6 +480,19 @@ mod tests {
         assert_eq!(step(&mut placer, &mut cluster, &draining), (vec![0], Some(1)));
         report_filled(&mut cluster, 0);
         assert_eq!(step(&mut placer, &mut cluster, &draining), (vec![1], None));
+    }
+
+    #[test]
+    fn a_group_is_split_under_a_new_term_before_part_of_it_moves() {
+        let (mut cluster, mut placer, none) = (Fixture::one_partition(2, &[0]), Placer::default(), Draining::new());
+        let first = cluster.view.partitions[0].clone();
+        Arc::make_mut(&mut cluster.view.partitions).resize(8, Placement { continues_group: true, ..first.clone() });
+        step(&mut placer, &mut cluster, &none);
+        let groups = cluster
+            .view
+            .groups()
+            .map(|(group, placement)| (group.len(), placement.term > first.term, placement.joining.is_some()));
+        assert_eq!(Vec::from_iter(groups), [(4, true, true), (4, true, false)]);
     }
 
     /// Server 0 is the primary of a partition of 100 bytes. The others have this much room below their flag and their machine.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use paramesh_formats::checkpoint::Manifest;
-use paramesh_messages::{Declaration, Error, Health, RestoreOrder, Result, TableDef, TableId};
+use paramesh_messages::{Declaration, Error, Health, RestoreOrder, Result, TableDef, TableId, TableList};
 
 use super::facts::Facts;
 use super::operation::Attempt;
@@ -14,14 +14,14 @@ use super::operation::Attempt;
 /// A table that exists keeps its id, so that the workers' handles stay valid. One that does not match the checkpoint is
 /// an error or, with `force`, is dropped. `define` gives an id to each table that only the checkpoint has.
 pub fn tables_after(
-    present: &[Arc<TableDef>],
+    present: &TableList,
     manifest: &Manifest,
     url: &str,
     force: bool,
     mut define: impl FnMut(Declaration) -> Arc<TableDef>,
 ) -> Result<Vec<(Arc<TableDef>, Option<TableId>)>> {
     let mut tables = Vec::new();
-    for def in present {
+    for def in present.iter() {
         let stored = manifest.tables.iter().find(|stored| stored.declared.name == def.declared.name);
         let problem = match stored {
             Some(stored) => stored.declared.conflict(&def.declared).map(|conflict| format!("there {conflict}")),
@@ -78,7 +78,7 @@ mod tests {
         let manifest = Manifest { tables: [def(1, "users", 4), def(2, "items", 4)].map(stored).into(), ..manifest() };
         let mut new_ids = 20..;
         let define = |declared: Declaration| def(new_ids.next().unwrap(), &declared.name, 4);
-        let tables = tables_after(present, &manifest, "url", force, define)?;
+        let tables = tables_after(&present.iter().cloned().collect(), &manifest, "url", force, define)?;
         Ok(tables.iter().map(|(def, stored)| (def.id.0, stored.map(|id| id.0))).collect())
     }
 

@@ -125,7 +125,7 @@ mod tests {
     #[test]
     fn a_new_primary_makes_it_start_again() {
         let (mut cluster, attempt) = begun();
-        cluster.view.partitions[0].term = attempt.order.id.epoch().next().into();
+        std::sync::Arc::make_mut(&mut cluster.view.partitions)[0].term = attempt.order.id.epoch().next().into();
         assert!(matches!(attempt.outcome(cluster.facts()), Some(Ok(None))));
     }
 }

@@ -231,7 +231,7 @@ mod tests {
         scaling.scale_in(cluster.facts(), &["server-1".into()]).unwrap();
         assert!(scaling.poll(cluster.facts(), false).is_empty());
         assert_eq!(scaling.step(), Some(&ScalingStep::In));
-        cluster.view.partitions = vec![cluster.view.partitions[0].clone(); 4];
+        cluster.view.partitions = vec![cluster.view.partitions[0].clone(); 4].into();
         let effects = scaling.poll(cluster.facts(), true);
         assert!(matches!(&effects[..], [Effect::Dismiss(node, Standing::Finished)] if node.id() == "server-1"));
         assert_eq!(scaling.step(), None);

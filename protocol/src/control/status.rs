@@ -67,7 +67,7 @@ impl StatusSources<'_> {
         let view = self.facts.view;
         let working = |shard| view.shard(shard).filter(|shard| shard.health == Health::Up).map(|shard| &shard.node);
         let mut groups = BTreeMap::<(Vec<_>, _), u32>::new();
-        for placement in &view.partitions {
+        for placement in view.partitions.iter() {
             let copies = placement.copies.iter().filter_map(|copy| working(copy.shard)).collect();
             *groups.entry((copies, placement.joining.and_then(|copy| working(copy.shard)))).or_default() += 1;
         }

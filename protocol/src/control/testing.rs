@@ -83,13 +83,13 @@ pub fn answers(effects: &[Effect]) -> Vec<Result<Answer>> {
 
 fn placement(servers: &[u32]) -> Placement {
     let copies = servers.iter().map(|&server| Holder { shard: shard(server), replica_id: ReplicaId(1) }).collect();
-    Placement { term: Term(1), copies, joining: None }
+    Placement { term: Term(1), copies, joining: None, continues_group: false }
 }
 
 impl Fixture {
     /// Four partitions in one copy, dealt to the servers in turn.
     pub fn formed(servers: u32, workers: u32) -> Fixture {
-        let partitions = (0..4).map(|partition| placement(&[partition % servers])).collect();
+        let partitions = (0..4).map(|partition| placement(&[partition % servers])).collect::<Vec<_>>().into();
         let mut cluster = Fixture {
             now: Duration::ZERO,
             options: Options { servers, workers, ..options() },
@@ -108,7 +108,7 @@ impl Fixture {
     /// No workers, and one partition that has its copies on the servers `holders`.
     pub fn one_partition(servers: u32, holders: &[u32]) -> Fixture {
         let mut cluster = Fixture::formed(servers, 0);
-        (cluster.options.replicas, cluster.view.partitions) = (holders.len() as u32, vec![placement(holders)]);
+        (cluster.options.replicas, cluster.view.partitions) = (holders.len() as u32, vec![placement(holders)].into());
         cluster
     }
 
@@ -154,7 +154,7 @@ impl Fixture {
 
     pub fn add_table(&mut self, consistency: Consistency) {
         let declared = Declaration { consistency, ..Declaration::new("items", Shape::Table { dim: 1 }) };
-        self.config().tables.push(Arc::new(TableDef { id: TableId(1), salt: 0, declared }));
+        self.config().tables.insert(Arc::new(TableDef { id: TableId(1), salt: 0, declared }));
     }
 
     pub fn node(&self, id: &str) -> Node {

@@ -1,19 +1,30 @@
 //! The rules of a shard, which is one thread of a server.
 //!
-//! A shard holds copies of some partitions. Each copy is a [`Replica`]: a [`Partition`] with the rows, and a log of the
-//! writes that have yet to be applied to it. One copy of each partition is its [`Primary`], which numbers the writes,
-//! sends them to the other copies and answers the workers. What the copies have to send is gathered in [`Outgoing`].
+//! [`Shard`] is the machine that an actor drives. It holds copies of some groups of partitions. Each copy is a `Replica`: a
+//! `Group` with the rows, and a `Log` of the writes that have yet to be applied to it. One copy of each group is its
+//! `Primary`, which numbers the writes, sends them to the other copies and answers the workers.
 
+mod background;
+mod backups;
+mod effect;
+mod group;
+mod intake;
+mod loader;
+mod log;
+mod machine;
 mod memory;
 mod outgoing;
 mod pace;
-mod partition;
 mod primary;
 mod replica;
+mod replicas;
+mod report;
+mod saver;
+mod store;
 
-pub use memory::{Headroom, Reserved, ServerMemory, ShardMemory};
-pub use outgoing::Outgoing;
-pub use pace::{Pace, REST};
-pub use partition::{Partition, ShardStore, SnapshotUse};
-pub use primary::Primary;
-pub use replica::{Replica, ReplicaRole};
+pub use effect::ShardEffect;
+pub use loader::LoadProgress;
+pub use machine::Shard;
+pub use memory::{Headroom, ServerMemory};
+pub use pace::REST;
+pub use report::CopyDigest;

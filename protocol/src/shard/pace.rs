@@ -58,9 +58,9 @@ impl Pace {
         self.is_moving
     }
 
-    /// Notes a worker's frame, which asks something of so many partitions.
-    pub fn serve(&mut self, pieces: usize) {
-        self.requests += pieces as f64 / self.primaries.max(1) as f64;
+    /// Notes a worker's request, which asks something of so many partitions.
+    pub fn serve(&mut self, partitions: usize) {
+        self.requests += partitions as f64 / self.primaries.max(1) as f64;
         self.has_served = true;
     }
 

@@ -1,23 +1,26 @@
 //! What a copy does as primary: it numbers entries, streams them to the others, fills new copies, and answers workers.
 
+use std::sync::Arc;
+
 use paramesh_messages::{
-    Blob, Command, ConfigVersion, Error, Holder, Matched, PartitionId, Placement, Query, Read, Replicated,
-    ReplicationItem, ShardId, SnapshotPart, Step, Term, View, WriteAck,
+    Blob, Command, Config, Error, GroupId, Holder, Matched, Placement, Query, Read, Replicated, ReplicationItem,
+    ShardId, SnapshotPart, Step, Term, View, WriteAck,
 };
 
+use super::group::{Group, SnapshotUse};
+use super::log::Log;
 use super::outgoing::Outgoing;
-use super::partition::{Partition, ShardStore, SnapshotUse};
-use super::replica::Log;
+use super::store::ShardStore;
 use crate::LinkId;
 use crate::probe::{Branch, Bug, planted, reached};
 
 pub struct Primary {
-    id: PartitionId,
+    id: GroupId,
     pub term: Term,
     followers: Vec<Follower>,
     /// The last config that it logged, and that entry's number. Reads wait for it, and so also for whatever an earlier
     /// primary acknowledged (FRESH).
-    configured: (ConfigVersion, u64),
+    configured: (Arc<Config>, u64),
     /// Bounded by what the workers may have unanswered.
     parked: Vec<(LinkId, Parked)>,
     /// The step at which they were last looked at, if reads were allowed.
@@ -62,8 +65,14 @@ impl Follower {
     }
 }
 
+/// The last entry that is applied whole. Followers are told of no later one, because a new copy may apply an entry only
+/// once it has all the old rows that the entry changes.
+fn finished(log: &Log, group: &Group) -> u64 {
+    log.applied - u64::from(group.is_interrupted())
+}
+
 impl Primary {
-    pub fn new(id: PartitionId, placement: &Placement, log: &Log) -> Primary {
+    pub fn new(placement: &Placement, log: &Log, group: &Group) -> Primary {
         if !log.entries.is_empty() {
             reached(Branch::PromotedWithTail);
         }
@@ -71,27 +80,29 @@ impl Primary {
         let follower = |&holder| Follower { holder, stage: Stage::Complete, sent, matched, told: 0 };
         let followers = placement.copies[1..].iter().map(follower).collect();
         Primary {
-            id,
+            id: group.partitions().group(),
             term: placement.term,
             followers,
-            configured: Default::default(),
+            configured: (Arc::new(log.last_config(group)), 0),
             parked: Vec::new(),
             parked_at: None,
         }
     }
 
     /// Follows a view in which it is still the primary.
-    pub fn follow(&mut self, view: &View, log: &mut Log, partition: &mut Partition) {
-        let placement = &view.partitions[self.id.index()];
+    pub fn follow(&mut self, view: &View, log: &mut Log, group: &mut Group) {
+        let placement = view.placement(group.partitions());
         self.followers.retain(|follower| {
             let kept = placement.holder(follower.holder.shard) == Some(follower.holder);
             if !kept {
-                partition.end_snapshot(SnapshotUse::Copy(follower.holder.shard));
+                group.end_snapshot(SnapshotUse::Copy(follower.holder.shard));
             }
             kept
         });
-        if self.configured.0 < view.config.version {
-            self.configured = (view.config.version, log.append(self.term, Command::Configure(view.config.clone())));
+        // A new primary logs one even if nothing has changed, because its reads need an entry of its own to wait for.
+        if self.configured.1 == 0 || self.configured.0.version < view.config.version {
+            let change = Arc::new(view.config.change_since(&self.configured.0));
+            self.configured = (view.config.clone(), log.append(self.term, Command::Configure(change)));
             self.parked_at = None;
         }
         if let Some(holder) =
@@ -185,13 +196,13 @@ impl Primary {
     }
 
     /// The link to `shard` was lost, and with it whatever was on its way.
-    pub fn resend(&mut self, shard: ShardId, log: &mut Log, partition: &mut Partition) {
+    pub fn resend(&mut self, shard: ShardId, log: &mut Log, group: &mut Group) {
         let Some(follower) = self.followers.iter_mut().find(|follower| follower.holder.shard == shard) else { return };
         (follower.sent, follower.told) = (follower.matched.max(log.applied), 0);
         // A copy that has been reported as filled may count already, so only an unfinished one starts again.
         if matches!(follower.stage, Stage::Filling(_) | Stage::Ending) {
             reached(Branch::SnapshotRestarted);
-            partition.end_snapshot(SnapshotUse::Copy(shard));
+            group.end_snapshot(SnapshotUse::Copy(shard));
             follower.stage = Stage::Marked(log.append(self.term, Command::Mark));
         }
     }
@@ -202,53 +213,58 @@ impl Primary {
         awaited.map(|follower| follower.matched).fold(log.last(), u64::min)
     }
 
-    pub fn pump(&mut self, log: &mut Log, partition: &mut Partition, store: &mut ShardStore, out: &mut Outgoing) {
+    pub fn pump(&mut self, log: &mut Log, group: &mut Group, store: &mut ShardStore, out: &mut Outgoing) {
         if planted(Bug::AcknowledgeBeforeBackup) {
-            self.stream(log, partition, out);
+            self.stream(log, group, out);
         }
         loop {
             log.committed = if planted(Bug::AcknowledgeBeforeBackup) { log.last() } else { self.committed(log) };
-            let backlog = |partition: &mut Partition| Some(partition.snapshot(SnapshotUse::Checkpoint)?.ready_bytes());
-            let before = backlog(partition);
-            if before.is_some() && log.committed > log.applied && out.backlog_bytes >= store.limits.backlog_bytes {
+            let backlog = |group: &mut Group| Some(group.snapshot(SnapshotUse::Checkpoint)?.ready_bytes());
+            let before = backlog(group);
+            if !log.has_work(group) {
+                break;
+            }
+            if before.is_some() && out.backlog_bytes >= store.limits.backlog_bytes {
                 reached(Branch::BacklogFull);
                 out.stalled.insert(self.id);
                 break;
             }
-            let Some((entry, origin)) = log.next_to_apply(self.id, partition, store, out) else { break };
-            let sequence = if let Command::Write(write) = &entry.command { write.sequence } else { 0 };
-            let outcome = partition.apply(entry, store);
-            out.backlog_bytes += backlog(partition).unwrap_or(0) - before.unwrap_or(0);
-            if let Some(link) = origin {
-                let written = WriteAck { partition: self.id, sequence, refusal: outcome.refusal };
+            if log.must_wait(group, store) {
+                out.slow_writes.insert(self.id);
+                break;
+            }
+            let answer = log.apply_next(group, store);
+            out.backlog_bytes += backlog(group).unwrap_or(0) - before.unwrap_or(0);
+            if let Some((link, sequence, outcome)) = answer {
+                let written = WriteAck { group: self.id, sequence, refusal: outcome.refusal };
                 match outcome.after {
-                    after if after <= partition.step() => out.written.push((link, written)),
+                    after if after <= group.step() => out.written.push((link, written)),
                     after => self.parked.push((link, Parked::Written { after, written })),
                 }
             }
-            self.begin_copy(log.applied, partition, store, out);
+            self.begin_copy(log.applied, group, store, out);
         }
-        self.stream(log, partition, out);
+        self.stream(log, group, out);
 
-        let open_at = (log.applied >= self.configured.1).then(|| partition.step());
+        let open_at = (log.applied >= self.configured.1 && !group.is_interrupted()).then(|| group.step());
         if std::mem::replace(&mut self.parked_at, open_at) != open_at {
             std::mem::take(&mut self.parked).into_iter().for_each(|(link, request)| self.park(link, request, out));
         }
     }
 
     fn send(&self, to: Holder, item: ReplicationItem, out: &mut Outgoing) {
-        let item = Replicated { partition: self.id, term: self.term, replica_id: to.replica_id, item };
+        let item = Replicated { group: self.id, term: self.term, replica_id: to.replica_id, item };
         out.items.entry(to.shard).or_default().push(item);
     }
 
-    fn begin_copy(&mut self, mark: u64, partition: &mut Partition, store: &ShardStore, out: &mut Outgoing) {
+    fn begin_copy(&mut self, mark: u64, group: &mut Group, store: &ShardStore, out: &mut Outgoing) {
         let Some(follower) = self.followers.iter_mut().find(|follower| follower.stage == Stage::Marked(mark)) else {
             return;
         };
         *follower =
             Follower { holder: follower.holder, stage: Stage::Filling(mark), sent: mark, matched: mark, told: mark };
         let holder = follower.holder;
-        let records = partition.begin_copy(holder.shard);
+        let records = group.begin_copy(holder.shard);
         let mut slices = records.chunks(store.limits.frame_bytes).peekable();
         while let Some(slice) = slices.next() {
             let part = SnapshotPart::Records { slice: Blob::copy_of(slice), last: slices.peek().is_none() };
@@ -259,41 +275,43 @@ impl Primary {
 
     /// Sends the followers what they lack. A new copy applies entries while it fills, which is sound because the old
     /// rows that an entry changed go out before the news that it is committed.
-    pub fn stream(&mut self, log: &Log, partition: &mut Partition, out: &mut Outgoing) {
+    pub fn stream(&mut self, log: &Log, group: &mut Group, out: &mut Outgoing) {
+        let committed = finished(log, group);
         for at in 0..self.followers.len() {
             let Follower { holder, stage, sent, .. } = self.followers[at];
             if let Stage::Filling(mark) = stage {
                 let reader = SnapshotUse::Copy(holder.shard);
-                let snapshot = partition.snapshot(reader).expect("a filling copy has a snapshot");
+                let snapshot = group.snapshot(reader).expect("a filling copy has a snapshot");
                 out.moved_bytes += snapshot.ready_bytes() as u64;
-                for (_, rows) in snapshot.take_ready() {
-                    self.send(holder, ReplicationItem::Snapshot { mark, part: SnapshotPart::Rows(rows) }, out);
+                for block in snapshot.take_ready() {
+                    self.send(holder, ReplicationItem::Snapshot { mark, part: SnapshotPart::Rows(block.blob) }, out);
                 }
                 if snapshot.is_scanned() {
                     self.send(holder, ReplicationItem::Snapshot { mark, part: SnapshotPart::End }, out);
                     self.followers[at].stage = Stage::Ending;
-                    partition.end_snapshot(reader);
+                    group.end_snapshot(reader);
                 }
             }
             if self.followers[at].is_awaited() && sent < log.last() {
                 for number in sent.max(log.applied) + 1..=log.last() {
                     self.send(
                         holder,
-                        ReplicationItem::Entry { number, entry: log.get(number).clone(), committed: log.applied },
+                        ReplicationItem::Entry { number, entry: log.get(number).clone(), committed },
                         out,
                     );
                 }
-                (self.followers[at].sent, self.followers[at].told) = (log.last(), log.applied);
+                (self.followers[at].sent, self.followers[at].told) = (log.last(), committed);
             }
         }
     }
 
     /// Tells followers what is committed, where no later entry has done so.
-    pub fn announce(&mut self, log: &Log, out: &mut Outgoing) {
+    pub fn announce(&mut self, log: &Log, group: &Group, out: &mut Outgoing) {
+        let committed = finished(log, group);
         for at in 0..self.followers.len() {
-            if self.followers[at].is_awaited() && self.followers[at].told < log.applied {
-                self.followers[at].told = log.applied;
-                self.send(self.followers[at].holder, ReplicationItem::Committed(log.applied), out);
+            if self.followers[at].is_awaited() && self.followers[at].told < committed {
+                self.followers[at].told = committed;
+                self.send(self.followers[at].holder, ReplicationItem::Committed(committed), out);
             }
         }
     }

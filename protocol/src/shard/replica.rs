@@ -1,27 +1,26 @@
-//! One copy of a partition: its log, and its part in replicating it.
+//! One copy of a group of partitions: its rows, its log, and its part in replicating it.
 //!
 //! An entry is applied, by the primary too, only once every copy has it. So no copy ever has to undo anything: a new
 //! primary has all that was acknowledged, and overwrites whatever else the others hold.
 
-use std::collections::VecDeque;
-
 use paramesh_messages::{
-    Command, Entry, MemoryBound, PartitionId, ReplicaId, ReplicationItem, SnapshotPart, Term, Write, WriteAck,
+    Command, Entry, MemoryBound, Op, PartitionId, ReplicaId, ReplicationItem, SnapshotPart, Verb, View, Write,
+    WriteAck, slice_sections,
 };
-use paramesh_tables::{Lookups, Wanted};
 
+use super::group::Group;
+use super::log::Log;
 use super::outgoing::Outgoing;
-use super::partition::{Partition, ShardStore};
 use super::primary::Primary;
-use crate::LinkId;
+use super::store::ShardStore;
 use crate::probe::{Branch, Bug, planted, reached};
 
 pub struct Replica {
     pub replica_id: ReplicaId,
-    pub partition: Partition,
+    pub group: Group,
     pub log: Log,
     pub role: ReplicaRole,
-    /// The entry at which its snapshot was taken, or 0 if it was born with the partition.
+    /// The entry at which its snapshot was taken, or 0 if it was created with the partitions.
     mark: u64,
     /// The memory that is reserved for the rest of its snapshot.
     pub awaited_bytes: usize,
@@ -37,91 +36,11 @@ pub enum ReplicaRole {
     Filling(Vec<u8>),
 }
 
-/// The entries that are not yet applied. It is bounded by what the workers may have unanswered.
-#[derive(Default)]
-pub struct Log {
-    pub applied: u64,
-    /// All copies have the entries up to this number.
-    pub committed: u64,
-    /// Each with the link that awaits its outcome.
-    pub entries: VecDeque<(Entry, Option<LinkId>)>,
-}
-
-impl Log {
-    pub fn last(&self) -> u64 {
-        self.applied + self.entries.len() as u64
-    }
-
-    /// Returns the entry's number.
-    pub fn append(&mut self, term: Term, command: Command) -> u64 {
-        self.entries.push_back((Entry { term, command, growth_bytes: 0 }, None));
-        self.last()
-    }
-
-    /// If `write` is in the log already, because its author has sent it again, its outcome goes to `link` from now on.
-    /// Returns whether it is. So the log holds no write twice, however often links break (BOUND).
-    pub fn redirect(&mut self, write: &Write, link: LinkId) -> bool {
-        for (entry, origin) in self.entries.iter_mut().rev() {
-            match &entry.command {
-                Command::Write(logged) if logged.author != write.author => {}
-                Command::Write(logged) if logged.sequence == write.sequence => {
-                    *origin = Some(link);
-                    return true;
-                }
-                Command::Write(logged) if logged.sequence < write.settled => break,
-                // Writes are logged in order, so a new one need not be compared with all that are waiting.
-                Command::Write(logged) if logged.sequence + 1 == write.sequence => break,
-                _ => {}
-            }
-        }
-        false
-    }
-
-    pub fn get(&self, number: u64) -> &Entry {
-        &self.entries[(number - self.applied - 1) as usize].0
-    }
-
-    /// Takes the next committed entry, unless it has to wait for the shard's next turn at slow work.
-    pub fn next_to_apply(
-        &mut self,
-        id: PartitionId,
-        partition: &Partition,
-        store: &mut ShardStore,
-        out: &mut Outgoing,
-    ) -> Option<(Entry, Option<LinkId>)> {
-        let (entry, _) = self.entries.front().filter(|_| self.applied < self.committed)?;
-        if store.is_spent() && partition.may_be_slow(&entry.command) {
-            reached(Branch::OperationWaited);
-            out.slow_writes.insert(id);
-            return None;
-        }
-        let reserved = &mut store.memory.reserved;
-        reserved.logged_bytes = reserved.logged_bytes.saturating_sub(entry.growth_bytes as usize);
-        self.applied += 1;
-        self.entries.pop_front()
-    }
-
-    /// Takes a primary's entry. Returns false if it does not follow on.
-    fn accept(&mut self, number: u64, entry: Entry) -> bool {
-        if number > self.last() + 1 {
-            return false;
-        }
-        if number > self.applied && (number > self.last() || self.get(number).term != entry.term) {
-            if number <= self.last() {
-                reached(Branch::EntryReplaced);
-            }
-            self.entries.truncate((number - self.applied - 1) as usize);
-            self.entries.push_back((entry, None));
-        }
-        true
-    }
-}
-
 impl Replica {
-    pub fn new(replica_id: ReplicaId, partition: Partition) -> Replica {
+    pub fn new(replica_id: ReplicaId, group: Group) -> Replica {
         Replica {
             replica_id,
-            partition,
+            group,
             log: Log::default(),
             role: ReplicaRole::Backup,
             mark: 0,
@@ -143,8 +62,34 @@ impl Replica {
         if let ReplicaRole::Primary(primary) = &mut self.role {
             primary.waiters().for_each(|link| out.moved(link));
             self.log.entries.iter_mut().filter_map(|(_, origin)| origin.take()).for_each(|link| out.moved(link));
-            self.partition.snapshots.clear();
-            self.role = ReplicaRole::Backup;
+            self.group.end_snapshots();
+            (self.role, self.log.acknowledged) = (ReplicaRole::Backup, 0);
+        }
+    }
+
+    /// Keeps the partitions before `at`, and returns a copy of the others. Both are backups until they are told otherwise.
+    ///
+    /// Each half is what it would be if it had always had a log of its own, with the same entries. So the copies need not
+    /// split at the same entry, and a split is no entry itself.
+    pub fn split_off(&mut self, at: PartitionId, view: &View, out: &mut Outgoing) -> Replica {
+        reached(if self.log.entries.is_empty() { Branch::GroupSplit } else { Branch::SplitWithTail });
+        self.demote(out);
+        let rest = self.group.split_off(at);
+        let table = |id| rest.config().tables.get(id).or(view.config.tables.get(id)).map(|def| &**def);
+        let [log, mut other_log] = [self.group.partitions(), rest.partitions()].map(|partitions| {
+            self.log.sliced(partitions, |blob| {
+                slice_sections(blob, |id| partitions.contains(id), view.partitions.len(), table)
+            })
+        });
+        if planted(Bug::SplitDropsTheLog) {
+            other_log.entries.truncate((other_log.committed.saturating_sub(other_log.applied)) as usize);
+        }
+        self.log = log;
+        Replica {
+            log: other_log,
+            mark: self.mark,
+            is_declined: self.is_declined,
+            ..Replica::new(self.replica_id, rest)
         }
     }
 
@@ -158,7 +103,6 @@ impl Replica {
     /// `is_last_copy` says whether all the other copies are leaving, so that this one may pass the server's flag.
     pub fn receive(
         &mut self,
-        id: PartitionId,
         item: ReplicationItem,
         is_last_copy: bool,
         store: &mut ShardStore,
@@ -166,7 +110,19 @@ impl Replica {
     ) -> Option<u64> {
         match item {
             _ if self.is_declined => {}
-            ReplicationItem::Entry { number, entry, committed } => {
+            ReplicationItem::Entry { entry: Entry { command: Command::Configure(change), .. }, .. }
+                if change.tables.added.iter().any(|def| def.declared.check().is_err()) =>
+            {
+                self.decline("its primary has sent a declaration that is not valid", out);
+            }
+            ReplicationItem::Entry { number, mut entry, committed } => {
+                // The primary may have places for the rows that this copy has given back.
+                if let Command::Write(Write { op: Op::Rows(verb, blob), .. }) = &entry.command
+                    && *verb != Verb::Remove
+                    && self.is_complete()
+                {
+                    entry.growth_bytes = entry.growth_bytes.max(self.group.growth_bytes(blob, store).values().sum());
+                }
                 let growth = entry.growth_bytes as usize;
                 if growth > 0 && number > self.log.last() {
                     // The primary knew of this server's room only as of its last answer.
@@ -174,7 +130,7 @@ impl Replica {
                         && !planted(Bug::BackupTakesAnything)
                     {
                         reached(Branch::BackupDeclined);
-                        self.decline(id, &format!("this server is at {}", store.memory.room().system_bound), out);
+                        self.decline(&format!("this server is at {}", store.memory.room().system_bound), out);
                         return None;
                     }
                     store.memory.reserved.logged_bytes += growth;
@@ -187,7 +143,7 @@ impl Replica {
             ReplicationItem::Snapshot { mark, part } => {
                 if mark > self.mark && matches!(part, SnapshotPart::Records { .. }) {
                     (self.mark, self.role) = (mark, ReplicaRole::Filling(Vec::new()));
-                    self.log = Log { applied: mark, committed: mark, entries: VecDeque::new() };
+                    self.log = Log::starting_at(mark);
                 }
                 let ReplicaRole::Filling(records) = &mut self.role else { return None };
                 match part {
@@ -196,16 +152,16 @@ impl Replica {
                         records.extend_from_slice(&slice);
                         if last {
                             let records = std::mem::take(records);
-                            self.begin_filling(id, &records, is_last_copy, store, out);
+                            self.begin_filling(&records, is_last_copy, store, out);
                         }
                     }
                     // Something else may have taken the memory that was there when the copy began.
                     SnapshotPart::Rows(_) if store.memory.last_resort_bytes() == 0 => {
-                        self.decline(id, &format!("this server is at {}", store.memory.room().system_bound), out);
+                        self.decline(&format!("this server is at {}", store.memory.room().system_bound), out);
                     }
                     SnapshotPart::Rows(blob) => {
                         let before = store.arena.used_bytes();
-                        self.partition.receive_rows(&blob, &mut store.arena);
+                        self.group.receive_rows(&blob, &mut store.arena);
                         self.release(store.arena.used_bytes().saturating_sub(before), store);
                         store.memory.publish(&store.arena);
                     }
@@ -220,21 +176,15 @@ impl Replica {
         None
     }
 
-    fn begin_filling(
-        &mut self,
-        id: PartitionId,
-        records: &[u8],
-        is_last_copy: bool,
-        store: &mut ShardStore,
-        out: &mut Outgoing,
-    ) {
+    fn begin_filling(&mut self, records: &[u8], is_last_copy: bool, store: &mut ShardStore, out: &mut Outgoing) {
+        let partitions = self.group.partitions();
         let reserve = |store: &mut ShardStore, bytes: usize| {
             let room = store.memory.room();
             let mut fits = room.check_copy(bytes as u64, is_last_copy || planted(Bug::CopyPassesTheFlag));
             if fits.is_ok() && bytes as u64 > room.flag_bytes {
                 reached(Branch::LastCopyPassedTheFlag);
                 tracing::warn!(
-                    "going past the memory limit to take partition {id}, whose last copy would otherwise be lost; add a server"
+                    "going past the memory limit to take {partitions}, whose last copy would otherwise be lost; add a server"
                 );
             }
             fits = fits.and_then(|()| {
@@ -242,16 +192,16 @@ impl Replica {
             });
             fits.map_err(|bound| format!("its {bytes} bytes would take this server past {bound}"))
         };
-        match Partition::from_records(id, records, store, reserve) {
-            Ok((partition, awaited_bytes)) => {
+        match self.group.receive_records(records, store, reserve) {
+            Ok(awaited_bytes) => {
                 store.memory.reserved.copy_bytes += awaited_bytes;
-                store.memory.reserved.held_bytes += partition.held_growth_bytes();
+                store.memory.reserved.held_bytes += self.group.held_growth_bytes();
                 store.memory.publish(&store.arena);
-                (self.partition, self.awaited_bytes) = (partition, awaited_bytes);
+                self.awaited_bytes = awaited_bytes;
             }
             Err(reason) => {
                 reached(Branch::CopyDeclined);
-                self.decline(id, &reason, out);
+                self.decline(&reason, out);
             }
         }
     }
@@ -263,43 +213,46 @@ impl Replica {
         reserved.copy_bytes = reserved.copy_bytes.saturating_sub(bytes);
     }
 
-    fn decline(&mut self, id: PartitionId, reason: &str, out: &mut Outgoing) {
-        tracing::warn!("cannot hold a copy of partition {id}: {reason}");
+    fn decline(&mut self, reason: &str, out: &mut Outgoing) {
+        tracing::warn!("cannot hold a copy of {}: {reason}", self.group.partitions());
         (self.is_declined, out.urgent) = (true, true);
     }
 
-    /// Acknowledges a lone push that all copies have, before it is applied, and returns its size. The worker goes on
-    /// meanwhile. Whatever reaches the partition next has it applied first (FRESH).
-    pub fn acknowledge_early(&mut self, id: PartitionId, out: &mut Outgoing) -> Option<usize> {
-        self.primary()
-            .filter(|primary| self.log.entries.len() == 1 && primary.committed(&self.log) == self.log.last())?;
-        let (Entry { command: Command::Write(write), .. }, origin @ Some(_)) = &mut self.log.entries[0] else {
+    /// Acknowledges the next push before it is applied, if all copies have it and nothing can refuse it. The worker goes on
+    /// meanwhile. Returns the entry's number and size.
+    pub fn acknowledge_early(&mut self, out: &mut Outgoing) -> Option<(u64, usize)> {
+        let number = self.log.acknowledged.max(self.log.applied) + 1;
+        self.primary().filter(|primary| number <= primary.committed(&self.log))?;
+        let offset = (number - self.log.applied - 1) as usize;
+        let (Entry { command: Command::Write(write), left_out: None, .. }, Some(link)) = &self.log.entries[offset]
+        else {
             return None;
         };
-        let bytes = self.partition.can_ack_early(write)?;
-        out.written.push((origin.take()?, WriteAck { partition: id, sequence: write.sequence, refusal: None }));
-        Some(bytes)
+        let previous = self.log.entries.range(..offset).rev().find_map(|(entry, _)| match &entry.command {
+            Command::Write(earlier) if earlier.author == write.author => Some(earlier),
+            _ => None,
+        });
+        let bytes = write.op.blob().filter(|_| self.group.is_sure_to_apply(write, previous))?.len();
+        out.written.push((
+            *link,
+            WriteAck { group: self.group.partitions().group(), sequence: write.sequence, refusal: None },
+        ));
+        (self.log.entries[offset].1, self.log.acknowledged) = (None, number);
+        Some((number, bytes))
     }
 
-    /// Adds the keys that the next entry will write, if it can be applied and they have to be looked up.
-    pub fn collect_lookups<'a>(&'a self, lookups: &Lookups, wanted: &mut Vec<Wanted<'a, ()>>) {
-        let committed = self.primary().map_or(self.log.committed, |primary| primary.committed(&self.log));
-        if committed > self.log.applied
-            && let Some((Entry { command: Command::Write(write), .. }, _)) = self.log.entries.front()
-        {
-            self.partition.collect_lookups(write, lookups, wanted);
-        }
-    }
-
-    /// Does all that the log allows.
-    pub fn pump(&mut self, id: PartitionId, store: &mut ShardStore, out: &mut Outgoing) {
+    /// Does all that the log allows, but for the acknowledged pushes that nothing waits for.
+    pub fn pump(&mut self, store: &mut ShardStore, out: &mut Outgoing) {
         if let ReplicaRole::Primary(primary) = &mut self.role {
-            primary.pump(&mut self.log, &mut self.partition, store, out);
-        } else {
-            while let Some((entry, _)) = self.log.next_to_apply(id, &self.partition, store, out) {
-                self.partition.apply(entry, store);
-            }
+            return primary.pump(&mut self.log, &mut self.group, store, out);
         }
-        self.partition.sweep(&mut store.arena, 0);
+        self.log.committed = self.log.committed.min(self.log.last());
+        while self.log.has_work(&self.group) {
+            if self.log.must_wait(&self.group, store) {
+                out.slow_writes.insert(self.group.partitions().group());
+                break;
+            }
+            self.log.apply_next(&mut self.group, store);
+        }
     }
 }

@@ -1,28 +1,28 @@
-//! Cuts a call into frames.
+//! Gathers a call's pieces into frames.
 
 use std::collections::BTreeMap;
 
-use paramesh_messages::{PartitionId, View};
+use paramesh_messages::{PartitionRange, View};
 
-/// Groups a call's pieces by shard into frames, each with its bytes, in the order in which they fill.
+/// Groups pieces by their primary into frames of at least `least_bytes` where there are that many, and returns each frame
+/// with its bytes. The primaries take turns, so that all of them have work early.
 pub fn into_frames(
     view: &View,
-    pieces: Vec<(PartitionId, usize)>,
+    pieces: Vec<(PartitionRange, usize)>,
     least_bytes: usize,
-) -> Vec<(Vec<PartitionId>, usize)> {
-    /// Enough for both ends to work at once. With more for a shard than fills these, frames grow, and cost fewer wake-ups.
-    const FRAMES: usize = 16;
-    let primary = |partition: PartitionId| view.partitions[partition.index()].primary();
-    let (mut shards, mut frames) = (BTreeMap::<_, (usize, (Vec<_>, usize))>::new(), Vec::new());
-    pieces.iter().for_each(|&(partition, bytes)| shards.entry(primary(partition)).or_default().0 += bytes);
-    for (partition, bytes) in pieces {
-        let (total, frame) = shards.entry(primary(partition)).or_default();
-        frame.0.push(partition);
-        frame.1 += bytes;
-        if frame.1 >= (*total / FRAMES).clamp(least_bytes, 4 * least_bytes) {
-            frames.push(std::mem::take(frame));
+) -> Vec<(Vec<PartitionRange>, usize)> {
+    let mut shards = BTreeMap::<_, Vec<(Vec<_>, usize)>>::new();
+    for (partitions, bytes) in pieces {
+        let frames = shards.entry(view.placement(partitions).primary()).or_default();
+        match frames.last_mut().filter(|(_, total)| *total < least_bytes) {
+            Some((frame, total)) => {
+                frame.push(partitions);
+                *total += bytes;
+            }
+            None => frames.push((vec![partitions], bytes)),
         }
     }
-    frames.extend(shards.into_values().map(|(_, frame)| frame).filter(|(partitions, _)| !partitions.is_empty()));
-    frames
+    let mut frames = Vec::from_iter(shards.into_values().flat_map(|frames| frames.into_iter().enumerate()));
+    frames.sort_by_key(|&(turn, _)| turn);
+    frames.into_iter().map(|(_, frame)| frame).collect()
 }

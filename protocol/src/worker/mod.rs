@@ -1,9 +1,12 @@
-//! The rules of a worker: how a call's keys are grouped by partition, and cut into frames.
+//! The rules of a worker: how a call's keys are cut into pieces and frames, and how those reach the right primaries once.
 
 mod frames;
 mod plan;
 mod plan_cache;
+mod router;
+mod slices;
 
 pub use frames::into_frames;
 pub use plan::{Plan, PrefetchBase, Segment};
 pub use plan_cache::PlanCache;
+pub use router::{Router, RouterEffect, Work};

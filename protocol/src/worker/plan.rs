@@ -1,18 +1,22 @@
-//! The plan of a call: its keys grouped by partition, with repeats merged. It is a pure function of the keys.
+//! The plan of a call: its keys cut into pieces, with repeats merged. It is a pure function of the keys and the groups.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use paramesh_messages::{Declaration, PartitionId};
+use paramesh_messages::{Declaration, Groups, PartitionId, PartitionRange};
 use paramesh_tables::{copy_row, prefetch_row, unrolled};
 
 /// How many rows ahead a copy asks for memory.
 const AHEAD: usize = 12;
 
-/// A call has parts, one for each table that it names. A segment is one part's keys in one partition.
+/// Enough pieces for both ends to work at once. With more keys than fill these, pieces grow, and cost fewer wake-ups.
+const PIECES: usize = 16;
+
+/// A call has parts, one for each table that it names. It travels as pieces of about a frame, each of which has all the
+/// call's keys in some consecutive partitions of one group. A segment is one part's keys in one piece.
 #[derive(Debug, Default)]
 pub struct Plan {
-    /// Without repeats, by partition and then by part.
+    /// Without repeats, by piece and then by part.
     keys: Vec<u64>,
     /// Where in its part each key first comes.
     firsts: Vec<u32>,
@@ -21,9 +25,9 @@ pub struct Plan {
     /// A later position of a key, and that key's place in its segment, in input order.
     repeats: Vec<(u32, u32)>,
     segments: Vec<Span>,
-    /// Those with any keys, in order.
-    partitions: Vec<PartitionId>,
-    /// The first segment of each partition, and then how many there are.
+    /// In order. None is without keys.
+    pieces: Vec<PartitionRange>,
+    /// The first segment of each piece, and then how many there are.
     starts: Vec<u32>,
 }
 
@@ -69,18 +73,35 @@ fn wide(range: &Range<u32>) -> Range<usize> {
     range.start as usize..range.end as usize
 }
 
+/// Halves `range` until each part has at most `most_bytes` or is one partition. `bytes_before` has the bytes in all the
+/// partitions before each. Every cut is at the roundest number within its range, so that the pieces of different calls
+/// nest, and a server that adds up a step's gradients can do so piece by piece.
+fn cut(range: PartitionRange, bytes_before: &[usize], most_bytes: usize, pieces: &mut Vec<PartitionRange>) {
+    match bytes_before[range.end as usize] - bytes_before[range.start as usize] {
+        0 => {}
+        bytes if bytes <= most_bytes || range.len() == 1 => pieces.push(range),
+        _ => {
+            let shift = (range.start ^ (range.end - 1)).ilog2();
+            let middle = (range.end - 1) >> shift << shift;
+            cut(PartitionRange { end: middle, ..range }, bytes_before, most_bytes, pieces);
+            cut(PartitionRange { start: middle, ..range }, bytes_before, most_bytes, pieces);
+        }
+    }
+}
+
 impl Plan {
     /// The most keys in one call.
     pub const MAX_KEYS: usize = 1 << 31;
     /// A thread keeps the scratch memory of calls with up to this many keys.
     const KEPT_KEYS: usize = 1 << 20;
 
-    pub fn new(parts: &[(&Declaration, &[u64])], partitions: usize) -> Plan {
+    pub fn new(parts: &[(&Declaration, &[u64])], groups: &Groups, frame_bytes: usize) -> Plan {
         thread_local! {
             static SCRATCH: RefCell<Scratch> = RefCell::default();
         }
         SCRATCH.with_borrow_mut(|scratch| {
-            let mut plan = Plan::sorted(parts, partitions, &mut scratch.homes);
+            let pieces = Plan::choose_pieces(parts, groups, frame_bytes, &mut scratch.homes);
+            let mut plan = Plan::sorted(parts, pieces, &scratch.homes);
             plan.merge_repeats(parts, &mut scratch.seen);
             if scratch.homes.len() > Plan::KEPT_KEYS {
                 *scratch = Scratch::default();
@@ -89,15 +110,47 @@ impl Plan {
         })
     }
 
-    /// A counting sort, which is stable: within a partition, parts and positions stay in order. It leaves `firsts`
-    /// counting through all parts, and `starts` with where each partition's keys end.
-    fn sorted(parts: &[(&Declaration, &[u64])], partitions: usize, homes: &mut Vec<u16>) -> Plan {
+    /// Returns the pieces, some of which may have no keys, and leaves the number of each key's piece in `homes`.
+    fn choose_pieces(
+        parts: &[(&Declaration, &[u64])],
+        groups: &Groups,
+        frame_bytes: usize,
+        homes: &mut Vec<u16>,
+    ) -> Vec<PartitionRange> {
         homes.clear();
         for (table, keys) in parts {
-            let partition = table.partitioner(partitions);
+            let partition = table.partitioner(groups.partition_count());
             homes.extend(keys.iter().map(|&key| partition(key).0 as u16));
         }
-        let mut ends = vec![0u32; partitions + 1];
+        let key_bytes = |table: &Declaration| 8 + 4 * table.width();
+        let total_bytes = parts.iter().map(|(table, keys)| key_bytes(table) * keys.len()).sum::<usize>();
+        // Halving leaves pieces between half of this size and all of it.
+        let most_bytes = (total_bytes / PIECES).clamp(frame_bytes, 4 * frame_bytes) * 3 / 2;
+        if total_bytes <= most_bytes {
+            homes.iter_mut().for_each(|home| *home = groups.position(PartitionId((*home).into())));
+            return groups.ranges().into();
+        }
+
+        let (mut bytes_before, mut rest) = (vec![0; groups.partition_count() + 1], &homes[..]);
+        for (table, keys) in parts {
+            let (bytes, part) = (key_bytes(table), rest.split_off(..keys.len()).unwrap_or_default());
+            part.iter().for_each(|&home| bytes_before[usize::from(home)] += bytes);
+        }
+        bytes_before.iter_mut().fold(0, |sum, bytes| sum + std::mem::replace(bytes, sum));
+        let (mut pieces, mut piece_of) = (Vec::new(), vec![0; groups.partition_count()]);
+        groups.ranges().iter().for_each(|&group| cut(group, &bytes_before, most_bytes, &mut pieces));
+        pieces
+            .iter()
+            .enumerate()
+            .for_each(|(piece, range)| piece_of[range.start as usize..range.end as usize].fill(piece as u16));
+        homes.iter_mut().for_each(|home| *home = piece_of[usize::from(*home)]);
+        pieces
+    }
+
+    /// A counting sort, which is stable: within a piece, parts and positions stay in order. It leaves `firsts` counting
+    /// through all parts, and `starts` with where each piece's keys end.
+    fn sorted(parts: &[(&Declaration, &[u64])], pieces: Vec<PartitionRange>, homes: &[u16]) -> Plan {
+        let mut ends = vec![0u32; pieces.len()];
         homes.iter().for_each(|&home| ends[usize::from(home)] += 1);
         ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
         let (mut keys, mut firsts, mut position) = (vec![0; homes.len()], vec![0; homes.len()], 0);
@@ -108,7 +161,7 @@ impl Plan {
                 (*end, position) = (*end + 1, position + 1);
             }
         }
-        Plan { keys, firsts, starts: ends, ..Plan::default() }
+        Plan { keys, firsts, pieces, starts: ends, ..Plan::default() }
     }
 
     /// Cuts the sorted keys into segments, and moves them together as it takes the repeats out.
@@ -121,14 +174,15 @@ impl Plan {
         let (keys, firsts, owners) = (&mut self.keys[..], &mut self.firsts[..], &mut self.parts[..]);
         let (mut at, mut kept) = (0, 0);
         seen.clear();
-        for (partition, start) in PartitionId::all(self.starts.len()).zip(&mut self.starts) {
-            let end = std::mem::replace(start, self.segments.len() as u32) as usize;
+        for (piece, end) in std::mem::take(&mut self.pieces).into_iter().zip(std::mem::take(&mut self.starts)) {
+            let end = end as usize;
             if at == end {
                 continue;
             }
-            self.partitions.push(partition);
+            self.pieces.push(piece);
+            self.starts.push(self.segments.len() as u32);
             // Sparse, so that the first probe nearly always settles it, unless that would take it out of the cache.
-            let size = (16 * (end - at)).min(4096).max(2 * (end - at)).next_power_of_two();
+            let size = (16 * (end - at)).min(32_768).max(2 * (end - at)).next_power_of_two();
             seen.resize(size.max(seen.len()), 0);
             let (seen, shift, mut part) = (&mut seen[..size], 64 - size.ilog2(), 0);
             while at < end {
@@ -156,18 +210,19 @@ impl Plan {
                 self.segments.push(Span { part: part as u32, keys: first..kept as u32, repeats });
             }
         }
+        self.starts.push(self.segments.len() as u32);
         self.keys.truncate(kept);
         self.firsts.truncate(kept);
     }
 
-    /// The partitions that have any keys.
-    pub fn partitions(&self) -> impl ExactSizeIterator<Item = PartitionId> {
-        self.partitions.iter().copied()
+    pub fn pieces(&self) -> &[PartitionRange] {
+        &self.pieces
     }
 
+    /// The segments of one of its pieces.
     #[inline]
-    pub fn segments(&self, partition: PartitionId) -> impl Iterator<Item = Segment<'_>> {
-        let segments = self.starts[partition.index()]..self.starts[partition.index() + 1];
+    pub fn segments(&self, piece: PartitionRange) -> impl Iterator<Item = Segment<'_>> {
+        let segments = self.pieces.binary_search(&piece).map_or(0..0, |at| self.starts[at]..self.starts[at + 1]);
         self.segments[wide(&segments)].iter().map(|span| Segment {
             part: span.part as usize,
             keys: &self.keys[wide(&span.keys)],
@@ -266,13 +321,18 @@ mod tests {
             let mut part = || Vec::from_iter((0..random.usize(..200)).map(|_| random.u64(..range) << 32));
             let keys = [part(), part()];
             let inputs = keys.each_ref().map(|keys| Vec::from_iter(keys.iter().map(|_| random.f32() * 1e4)));
-            let plan = Plan::new(&[(&table, &keys[0]), (&table, &keys[1])], partitions);
+            let (middle, end) = (random.u32(..partitions as u32), partitions as u32);
+            let groups = [PartitionRange { start: 0, end: middle }, PartitionRange { start: middle, end }];
+            let groups = Groups::new(groups.into_iter().filter(|group| !group.is_empty()));
+            let plan = Plan::new(&[(&table, &keys[0]), (&table, &keys[1])], &groups, 16 << random.u32(..10));
+            assert!(plan.pieces().is_sorted_by(|left, right| left.end <= right.start));
             let all = inputs.each_ref().map(|input| PrefetchBase::of(input, 1));
 
             let (mut sent, mut echoed) = (Vec::new(), keys.each_ref().map(|keys| vec![u64::MAX; keys.len()]));
-            for partition in plan.partitions() {
-                for segment in plan.segments(partition) {
-                    assert!(segment.keys.iter().all(|&key| table.partitioner(partitions)(key) == partition));
+            for &piece in plan.pieces() {
+                assert_eq!(groups.overlapping(piece).len(), 1);
+                for segment in plan.segments(piece) {
+                    assert!(segment.keys.iter().all(|&key| piece.contains(table.partitioner(partitions)(key))));
                     let mut sums = vec![0.0; segment.keys.len()];
                     segment.gather(&inputs[segment.part], 1, true, &mut sums, &all);
                     sent.extend(segment.keys.iter().map(|&key| (segment.part, key)).zip(sums));

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use paramesh_messages::{TableDef, TableId};
+use paramesh_messages::{Groups, TableDef, TableId};
 
 use super::Plan;
 
@@ -15,18 +15,18 @@ const KEPT_KEYS: std::ops::Range<usize> = 32..1 << 20;
 pub struct PlanCache(Mutex<VecDeque<Remembered>>);
 
 struct Remembered {
-    partitions: usize,
+    groups: Arc<Groups>,
     parts: Vec<(TableId, Vec<u64>)>,
     plan: Arc<Plan>,
 }
 
 impl PlanCache {
     /// The plan of a call for these keys of these tables.
-    pub fn get(&self, parts: &[(&TableDef, &[u64])], partitions: usize) -> Arc<Plan> {
+    pub fn get(&self, parts: &[(&TableDef, &[u64])], groups: &Arc<Groups>, frame_bytes: usize) -> Arc<Plan> {
         let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let wanted = || parts.iter().map(|&(def, keys)| (def.id, keys));
         let matches = |known: &&Remembered| {
-            known.partitions == partitions
+            Arc::ptr_eq(&known.groups, groups)
                 && known.parts.len() == parts.len()
                 && known
                     .parts
@@ -38,12 +38,12 @@ impl PlanCache {
             return known.plan.clone();
         }
         let tables: Vec<_> = parts.iter().map(|&(def, keys)| (&def.declared, keys)).collect();
-        let plan = Arc::new(Plan::new(&tables, partitions));
+        let plan = Arc::new(Plan::new(&tables, groups, frame_bytes));
         if KEPT_KEYS.contains(&wanted().map(|(_, keys)| keys.len()).sum()) {
             let parts = wanted().map(|(table, keys)| (table, keys.to_vec())).collect();
             let mut known = lock();
             known.truncate(KEPT_PLANS - 1);
-            known.push_front(Remembered { partitions, parts, plan: plan.clone() });
+            known.push_front(Remembered { groups: groups.clone(), parts, plan: plan.clone() });
         }
         plan
     }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use paramesh_actors::worker::{Budget, CallState, Work};
-use paramesh_messages::{Argument, Blob, Change, Op, PartitionId, Query, Reduction, Section, Verb, View};
+use paramesh_messages::{
+    Argument, Blob, Change, Op, PartitionId, PartitionRange, Query, Reduction, Section, Verb, View, short_answer,
+};
 use paramesh_tables::ExactSum;
 
-use super::transfer::too_short;
 use super::{Table, Tensor};
 use crate::{Call, Error, Result};
 
@@ -26,15 +27,15 @@ pub(super) struct Whole<'a> {
 /// An operation, cut up by partition.
 struct Shares {
     view: Arc<View>,
-    sections: BTreeMap<PartitionId, Blob>,
+    sections: BTreeMap<PartitionRange, Blob>,
     /// What each is to count for in the worker's budget.
-    pieces: Vec<(PartitionId, usize)>,
+    pieces: Vec<(PartitionRange, usize)>,
 }
 
 impl Whole<'_> {
     fn shares(self, other: Option<&Table>, goes_over_rows: bool) -> Result<Shares> {
         let (job, declared) = (&self.table.job, &self.table.def.declared);
-        let view = job.view_of([self.table].into_iter().chain(other))?;
+        let (view, _) = job.view_of([self.table].into_iter().chain(other))?;
         if let Some(other) = other.map(|other| &other.def.declared).filter(|other| other.shape != declared.shape) {
             let (kind, shape) = (declared.kind(), &declared.shape);
             return Err(Error::Invalid(format!(
@@ -56,8 +57,11 @@ impl Whole<'_> {
         };
         Ok(Shares {
             view,
-            pieces: blocks.iter().map(|(&partition, keys)| (partition, bytes(keys))).collect(),
-            sections: blocks.iter().map(|(&partition, keys)| (partition, section(keys))).collect(),
+            pieces: blocks.iter().map(|(&partition, keys)| (PartitionRange::single(partition), bytes(keys))).collect(),
+            sections: blocks
+                .iter()
+                .map(|(&partition, keys)| (PartitionRange::single(partition), section(keys)))
+                .collect(),
         })
     }
 
@@ -69,9 +73,9 @@ impl Whole<'_> {
         let tables: Vec<_> = [self.table].into_iter().chain(other).map(|table| &*table.def).collect();
         let (_in_step, after) = job.enter_read(&tables).await?;
         let (call, result) = CallState::new(pieces.len(), ExactSum::default(), |sum, _, answer| {
-            answer.items().first().map(|share| sum.add(share)).ok_or_else(too_short)
+            answer.items().first().map(|share| sum.add(share)).ok_or_else(short_answer)
         });
-        let read = |&id: &PartitionId| (id, after, Query::Reduce(reduction, sections[&id].clone()));
+        let read = |&id: &PartitionRange| (id, after, Query::Reduce(reduction, sections[&id].clone()));
         session
             .send(&view, Budget::Operations, call, pieces, job.timeout, |ids| {
                 Work::Read(ids.iter().map(read).collect())
@@ -100,7 +104,7 @@ impl Whole<'_> {
             session.stepping().note(def.id, None);
         }
         let (call, result) = CallState::new(pieces.len(), (), |(), _, _| Ok(()));
-        let write = |&id: &PartitionId| (id, Op::Rows(Verb::Whole(change), sections[&id].clone()));
+        let write = |&id: &PartitionRange| (id, Op::Rows(Verb::Whole(change), sections[&id].clone()));
         session
             .send(&view, Budget::Operations, call, pieces, job.timeout, |ids| {
                 Work::Write(ids.iter().map(write).collect())

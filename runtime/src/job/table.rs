@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use paramesh_messages::{PartitionId, Query, Reduction, Shape, TableDef, Verb, sections};
+use paramesh_messages::{PartitionId, Query, Reduction, Shape, TableDef, Verb, sections, short_answer};
 
-use super::transfer::{TablePart, too_short};
+use super::transfer::TablePart;
 use super::{Job, Pull, Push};
 use crate::{Call, Consistency, Dtype, Optimizer, Pending, Result};
 
@@ -132,9 +132,9 @@ impl Items {
                 let query = Query::Scan { table: self.table.def.id, from: self.from };
                 let (job, only) = (&self.table.job, Some(PartitionId(self.partition)));
                 let (_in_step, after) = job.enter_read(&[&self.table.def]).await?;
-                let answer = job.session().query(only, after, query, job.timeout).await?.pop().unwrap_or_default();
+                let answer = job.session().query(only, after, query, job.timeout).await?;
                 let mut sections = sections(&answer);
-                let (rows, next) = sections.next().zip(sections.next()).ok_or_else(too_short)?;
+                let (rows, next) = sections.next().zip(sections.next()).ok_or_else(short_answer)?;
                 (self.partition, self.from) =
                     next.keys.first().map_or((self.partition + 1, 0), |&from| (self.partition, from));
                 if !rows.keys.is_empty() {

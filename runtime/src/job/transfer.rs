@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use paramesh_actors::worker::{Budget, CallState, Work};
-use paramesh_messages::{Argument, Blob, Layout, Op, PartitionId, Query, Section, SectionWriter, TableDef, Verb, View};
+use paramesh_messages::{
+    Argument, Blob, Groups, Layout, Op, PartitionRange, Query, Section, SectionWriter, TableDef, Verb, View,
+    short_answer,
+};
 use paramesh_protocol::worker::{Plan, PrefetchBase, Segment};
 use paramesh_tables::{first_non_finite, unrolled, widen};
 use tokio::sync::OwnedRwLockReadGuard;
@@ -168,19 +171,14 @@ impl ReadValue for u8 {
     }
 }
 
-pub fn too_short() -> Error {
-    Error::Failed("a server's answer is too short".into())
-}
-
-/// The sections of some partitions, a blob for each, in one buffer.
-fn pack(plan: &Plan, parts: &[TablePart<'_>], sum: bool, partitions: &[PartitionId]) -> Vec<Blob> {
-    let mut writer =
-        SectionWriter::new(partitions.iter().map(|&partition| request_bytes(plan, parts, partition)).sum());
-    let mut ranges = Vec::with_capacity(partitions.len());
+/// The sections of some pieces, a blob for each, in one buffer.
+fn pack(plan: &Plan, parts: &[TablePart<'_>], sum: bool, frame: &[PartitionRange]) -> Vec<Blob> {
+    let mut writer = SectionWriter::new(frame.iter().map(|&piece| request_bytes(plan, parts, piece)).sum());
+    let mut ranges = Vec::with_capacity(frame.len());
     let inputs: Vec<_> = parts.iter().map(|part| PrefetchBase::of(part.values, part.width)).collect();
-    for &partition in partitions {
+    for &piece in frame {
         let start = writer.written();
-        for segment in plan.segments(partition) {
+        for segment in plan.segments(piece) {
             let TablePart { table, values, width, argument, .. } = parts[segment.part];
             let out = writer.add(table.def.id, argument, segment.keys, width);
             if width > 0 {
@@ -193,35 +191,36 @@ fn pack(plan: &Plan, parts: &[TablePart<'_>], sum: bool, partitions: &[Partition
     ranges.into_iter().map(|range| whole.slice(range)).collect()
 }
 
-fn request_bytes(plan: &Plan, parts: &[TablePart<'_>], partition: PartitionId) -> usize {
-    plan.segments(partition).map(|segment| Section::size(segment.keys.len(), parts[segment.part].width)).sum()
+fn request_bytes(plan: &Plan, parts: &[TablePart<'_>], piece: PartitionRange) -> usize {
+    plan.segments(piece).map(|segment| Section::size(segment.keys.len(), parts[segment.part].width)).sum()
 }
 
 impl Job {
-    /// The present view, if `tables` can be used in it.
-    pub(super) fn view_of<'a>(&self, tables: impl IntoIterator<Item = &'a Table>) -> Result<Arc<View>> {
-        let view = self.session().view.get();
+    /// The present view and its groups, if `tables` can be used in it.
+    pub(super) fn view_of<'a>(&self, tables: impl IntoIterator<Item = &'a Table>) -> Result<(Arc<View>, Arc<Groups>)> {
+        let (view, groups) = self.session().view.with_groups();
         for table in tables {
             let (kind, name) = (table.def.declared.kind(), table.name());
             if !Arc::ptr_eq(&table.job.handle, &self.handle) {
                 return Err(Error::Invalid(format!("{kind} {name:?} was opened by another job handle")));
             }
-            if view.config.position(table.def.id).is_none() {
+            if view.config.tables.get(table.def.id).is_none() {
                 return Err(Error::Refused(format!("{kind} {name:?} has been dropped")));
             }
         }
-        Ok(view)
+        Ok((view, groups))
     }
 
     fn plan(&self, parts: &[TablePart<'_>]) -> Result<(Arc<View>, Arc<Plan>)> {
-        let view = self.view_of(parts.iter().map(|part| part.table))?;
+        let (view, groups) = self.view_of(parts.iter().map(|part| part.table))?;
         if parts.iter().map(|part| part.keys.len()).sum::<usize>() > Plan::MAX_KEYS {
             return Err(Error::Invalid(format!("a call may have {} keys", Plan::MAX_KEYS)));
         }
-        let plan = self
-            .session()
-            .plans
-            .get(&Vec::from_iter(parts.iter().map(|part| (&*part.table.def, part.keys))), view.partitions.len());
+        let plan = self.session().plans.get(
+            &Vec::from_iter(parts.iter().map(|part| (&*part.table.def, part.keys))),
+            &groups,
+            self.session().limits.frame_bytes,
+        );
         Ok((view, plan))
     }
 
@@ -268,28 +267,28 @@ impl Job {
             Section::size(count, 0) + count * T::lens(&layouts[segment.part]).0 * size_of::<T>()
         };
         let pieces: Vec<_> =
-            plan.partitions().map(|partition| (partition, plan.segments(partition).map(bytes).sum())).collect();
+            plan.pieces().iter().copied().map(|piece| (piece, plan.segments(piece).map(bytes).sum())).collect();
 
         let (in_step, after) = self.enter_read(&parts.iter().map(|part| &*part.table.def).collect::<Vec<_>>()).await?;
         let unpacker = plan.clone();
         let all = outputs.iter().zip(&layouts).map(|(output, layout)| PrefetchBase::of(output, T::lens(layout).1));
         let all: Vec<_> = all.collect();
-        let (call, result) = CallState::new(pieces.len(), outputs, move |outputs, partition, answer| {
+        let (call, result) = CallState::new(pieces.len(), outputs, move |outputs, piece, answer| {
             let _until_answered = &in_step;
             let mut rest: &[T] = answer.items();
-            for segment in unpacker.segments(partition) {
+            for segment in unpacker.segments(piece) {
                 let layout = &layouts[segment.part];
-                let rows = rest.split_off(..segment.keys.len() * T::lens(layout).0).ok_or_else(too_short)?;
+                let rows = rest.split_off(..segment.keys.len() * T::lens(layout).0).ok_or_else(short_answer)?;
                 let output = &mut outputs[segment.part];
                 T::scatter(layout, &segment, rows, output, &all);
             }
             Ok(())
         });
-        let build = |partitions: &[PartitionId]| {
+        let build = |frame: &[PartitionRange]| {
             Work::Read(
-                partitions
+                frame
                     .iter()
-                    .zip(pack(&plan, parts, false, partitions))
+                    .zip(pack(&plan, parts, false, frame))
                     .map(|(&id, keys)| (id, after.max(least_steps), query(keys)))
                     .collect(),
             )
@@ -316,7 +315,7 @@ impl Job {
         parts.iter().try_for_each(|part| part.check_values(verb))?;
         let (view, plan) = self.plan(parts)?;
         let pieces: Vec<_> =
-            plan.partitions().map(|partition| (partition, request_bytes(&plan, parts, partition))).collect();
+            plan.pieces().iter().copied().map(|piece| (piece, request_bytes(&plan, parts, piece))).collect();
 
         let held: Vec<_> =
             parts.iter().filter(|part| verb != Verb::Load && part.table.def.declared.is_sync()).collect();
@@ -327,9 +326,9 @@ impl Job {
                 .note(part.table.def.id, (verb == Verb::Push).then(|| part.argument.learning_rate()));
         }
         let (call, result) = CallState::new(pieces.len(), (), |(), _, _| Ok(()));
-        let build = |partitions: &[PartitionId]| {
-            let blobs = pack(&plan, parts, verb == Verb::Push, partitions);
-            Work::Write(partitions.iter().zip(blobs).map(|(&id, blob)| (id, Op::Rows(verb, blob))).collect())
+        let build = |frame: &[PartitionRange]| {
+            let blobs = pack(&plan, parts, verb == Verb::Push, frame);
+            Work::Write(frame.iter().zip(blobs).map(|(&id, blob)| (id, Op::Rows(verb, blob))).collect())
         };
         self.session().send(&view, Budget::Rows, call, pieces, self.timeout, build).await?;
         Ok(Pending::new(self.session().result(result)))

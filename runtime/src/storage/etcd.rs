@@ -7,6 +7,7 @@
 use std::cell::Cell;
 use std::io::{Read, Write};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
@@ -21,6 +22,7 @@ use paramesh_protocol::control::State;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use crate::background::spawn_background;
 use crate::transport::resolve_any;
 use crate::{Error, Result};
 
@@ -76,18 +78,24 @@ impl Etcd {
     async fn call(&self, method: &str, request: Value) -> Result<Value> {
         let at = self.at.get();
         let endpoint = &self.endpoints[at];
-        let answer = async {
-            let response =
-                self.client.post(format!("http://{endpoint}/v3/{method}")).body(request.to_string()).send().await?;
-            let (status, body) = (response.status(), response.text().await?);
-            match serde_json::from_str::<Value>(&body) {
-                Ok(answer) if status.is_success() && answer["error"].is_null() => Ok(answer),
-                _ => Err(format!("it answered {status}: {:.300}", body.trim()).into()),
-            }
-        };
-        answer.await.map_err(|error: Box<dyn std::error::Error>| {
+        let sending = self.client.post(format!("http://{endpoint}/v3/{method}")).body(request.to_string());
+        // Looking up a host name takes a thread, which only the background runtime is sure to have (ROOM).
+        let received = spawn_background(async move {
+            let received = async {
+                let response = sending.send().await?;
+                Ok((response.status(), response.text().await?))
+            };
+            received.await.map_err(|error: reqwest::Error| {
+                let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+                Error::Failed(causes.last().unwrap_or(&error).to_string())
+            })
+        });
+        let answer = received.await.and_then(|(status, body)| match serde_json::from_str::<Value>(&body) {
+            Ok(answer) if status.is_success() && answer["error"].is_null() => Ok(answer),
+            _ => Err(Error::Failed(format!("it answered {status}: {:.300}", body.trim()))),
+        });
+        answer.map_err(|cause| {
             self.at.set((at + 1) % self.endpoints.len());
-            let cause = std::iter::successors(Some(&*error), |error| error.source()).last().unwrap_or(&*error);
             Error::Failed(format!("cannot use etcd at {endpoint}: {cause}"))
         })
     }
@@ -189,7 +197,8 @@ impl StateStore for Leadership {
         Box::pin(async move { etcd.load(LEASE).await })
     }
 
-    fn save(&self, state: Bytes) -> LocalBoxFuture<'static, Result<()>> {
+    fn save(&self, state: Arc<State>) -> LocalBoxFuture<'static, Result<()>> {
+        let state = state.encode();
         // Compress the state: etcd accepts at most 1.5 MiB in a request, and keeps every revision until compaction.
         let mut packer = GzEncoder::new(Vec::new(), Compression::fast());
         let packed = packer.write_all(&state).and_then(|()| packer.finish()).expect("a Vec takes any write");

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use paramesh_actors::StateStore;
+use paramesh_protocol::control::State;
 
 use crate::resources::is_shortage;
 use crate::{Error, Result, TaskExecutor};
@@ -62,7 +63,8 @@ impl StateStore for StateDir {
         })
     }
 
-    fn save(&self, state: Bytes) -> LocalBoxFuture<'static, Result<()>> {
+    fn save(&self, state: Arc<State>) -> LocalBoxFuture<'static, Result<()>> {
+        let state = state.encode();
         self.run(move |directory| {
             let draft = directory.join("state.json.new");
             let mut file = File::create(&draft)?;

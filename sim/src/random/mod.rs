@@ -26,7 +26,11 @@ pub fn run_seed(seed: u64, trace: bool) -> Report {
     let mut count = |low: u32, high: u32| random.u32(low..=high).min(random.u32(low..=high));
     let replicas = [2, 3, 1, 2][count(0, 3) as usize];
     let mut builder = Sim::seed(seed).replicas(replicas).servers(count(replicas, 8)).workers(count(1, 8));
-    builder = builder.partitions(count(1, 8)).threads(count(1, 2)).trace(trace).time_limit(Duration::from_secs(180));
+    builder = builder
+        .partitions(count(1, 8) * count(1, 3))
+        .threads(count(1, 2))
+        .trace(trace)
+        .time_limit(Duration::from_secs(180));
     builder.servers_per_host = count(1, 3);
     builder.frames = random.u32(..8) == 0;
     let limits = &mut builder.limits;
@@ -43,13 +47,20 @@ pub fn run_seed(seed: u64, trace: bool) -> Report {
     let mut kinds: Vec<_> = Fault::ALL.into_iter().filter(|_| random.u32(..4) < share).collect();
     let is_crowded = !churn && random.u32(..6) == 0;
     if is_crowded {
-        kinds.extend([Fault::SqueezeMemory, Fault::CrashServer, Fault::Terminate]);
+        kinds.extend([Fault::SqueezeMemory, Fault::SqueezeMemory, Fault::CrashServer, Fault::Terminate]);
         let replicas = random.u32(1..=2);
         builder = builder.replicas(replicas).servers(random.u32(2..=3)).partitions(random.u32(3..=8));
         // Its rows are large, and would take too long in the smallest frames.
         (builder.limits.frame_bytes, builder.limits.window_bytes) = (8 << 10, 16 << 10);
+        builder.limits.budget_bytes = 32 << 10;
         builder.memory_limit_bytes = Some(crowded::PARTITION_BYTES + random.u64(..crowded::PARTITION_BYTES));
         builder.memory_allowance_bytes = Some(crowded::PARTITION_BYTES / 2);
+    }
+
+    let is_impatient = !churn && !is_crowded && random.u32(..6) == 0;
+    if is_impatient {
+        // A few retries that pile up then pass the bounds.
+        (builder.limits.frame_bytes, builder.limits.budget_bytes) = (64, 256 << random.u32(..2));
     }
 
     let scenario = async |sim: Sim| {
@@ -57,7 +68,7 @@ pub fn run_seed(seed: u64, trace: bool) -> Report {
         let result = match (churn, is_crowded) {
             (true, _) => churn::run(&sim, nemesis).await,
             (_, true) => crowded::run(&sim, nemesis).await,
-            _ => steady::run(&sim, nemesis).await,
+            _ => steady::run(&sim, nemesis, is_impatient).await,
         };
         result.err().into_iter().for_each(|error| sim.fail(format!("a call failed: {error}")));
     };

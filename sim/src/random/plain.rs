@@ -4,13 +4,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use paramesh_messages::{Declaration, Step, TableDef, TableId};
-use paramesh_tables::{Arena, Lookups, Rows, Writer, nearest, widen};
+use paramesh_messages::{Declaration, PartitionId, PartitionRange, Step, TableDef, TableId};
+use paramesh_tables::{Arena, Lookups, Progress, Table, Writer, nearest, widen};
 
 pub struct PlainTable {
     declared: Declaration,
     /// They have no lifetime of their own.
-    rows: Rows,
+    rows: Table,
     arena: Arena,
     lookups: Lookups,
     step: Step,
@@ -25,7 +25,11 @@ impl PlainTable {
         let lasting = Declaration { ttl: None, min_count: 1, ..declared.clone() };
         PlainTable {
             declared: declared.clone(),
-            rows: Rows::new(Arc::new(TableDef { id: TableId(0), salt: 0, declared: lasting }), 0),
+            rows: Table::new(
+                Arc::new(TableDef { id: TableId(0), salt: 0, declared: lasting }),
+                PartitionRange::all(1),
+                1,
+            ),
             arena: Arena::default(),
             lookups: Lookups::default(),
             step: 0,
@@ -34,8 +38,18 @@ impl PlainTable {
         }
     }
 
-    fn writer(&mut self) -> (&mut Rows, Writer<'_>) {
-        (&mut self.rows, Writer { arena: &mut self.arena, lookups: &mut self.lookups, stamp: 0, now: 0, step: 0 })
+    fn writer(&mut self) -> (&mut Table, Writer<'_>) {
+        (
+            &mut self.rows,
+            Writer {
+                arena: &mut self.arena,
+                lookups: &mut self.lookups,
+                partitions: PartitionRange::all(1),
+                stamp: 0,
+                now: 0,
+                step: 0,
+            },
+        )
     }
 
     pub fn stored(&self) -> Vec<u64> {
@@ -46,7 +60,7 @@ impl PlainTable {
         let layout = self.declared.layout();
         let (mut words, mut weights) =
             (vec![0.0; keys.len() * layout.weight_words], vec![0.0; keys.len() * layout.width]);
-        self.rows.read(&self.arena, self.lookups.find_in(&self.arena, &self.rows, keys), 0, false, &mut words);
+        self.rows.format().read(&self.arena, self.lookups.find_in(&self.arena, &self.rows, keys), 0, false, &mut words);
         let rows = words.chunks(layout.weight_words).zip(weights.chunks_mut(layout.width));
         rows.for_each(|(words, weights)| widen(layout.dtype, words, weights));
         weights
@@ -69,7 +83,8 @@ impl PlainTable {
         let keys = self.stored();
         let weights = Vec::from_iter(self.read(&keys).into_iter().enumerate().map(|(at, weight)| change(at, weight)));
         let (rows, writer) = self.writer();
-        rows.rewrites += 1;
+        let progress = rows.progress(PartitionId(0));
+        rows.set_progress(PartitionId(0), Progress { rewrites: progress.rewrites + 1, ..progress });
         rows.rewrite(writer, &keys, &weights);
     }
 
@@ -88,7 +103,7 @@ impl PlainTable {
         });
         self.written.extend(gradients.keys().map(|&key| (key, self.step)));
         let (keys, (rows, writer)) = (Vec::from_iter(gradients.keys().copied()), self.writer());
-        rows.updates += 1;
+        rows.steps += 1;
         rows.push(writer, &keys, &Vec::from_iter(gradients.into_values().flatten()), lr);
     }
 

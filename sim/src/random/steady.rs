@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use paramesh_messages::{Declaration, Shape};
 use paramesh_runtime::{Consistency, Error, Job, Result, Table};
 
 use super::CHECKPOINTS;
@@ -31,14 +32,14 @@ struct Workload {
     saves: RefCell<BTreeMap<String, Duration>>,
 }
 
-pub async fn run(sim: &Sim, mut nemesis: Nemesis) -> Result<()> {
+pub async fn run(sim: &Sim, mut nemesis: Nemesis, is_impatient: bool) -> Result<()> {
     let (steps, workers) = (sim.draw(4..14), sim.0.settings.options.workers);
     let consistency = if sim.one_in(2) { Consistency::Async } else { Consistency::Stale(sim.draw(0..3) as u32) };
     let workload = Rc::new(Workload {
         sim: sim.clone(),
         reference: Reference::new(sim, steps, workers, sim.one_in(2)),
         has_scratch: sim.one_in(4),
-        is_impatient: sim.one_in(4),
+        is_impatient,
         ledger: Ledger::new(sim, "counts", consistency, 3 * steps as usize * workers as usize),
         pace_ms: sim.draw(1..300),
         meeting: (sim.draw(0..2 * steps), sim.one_in(2)),
@@ -99,7 +100,10 @@ impl Workload {
 
     /// Retries a pull and a push that time out, as long as another worker is late or a backup is silent (BOUND).
     async fn hurry(&self, model: &Table, job: &Job) -> Result<()> {
-        let (timeout, keys) = (Duration::from_millis(1), Vec::from_iter(0..40));
+        // Its keys are in one partition, so that whatever piles up does so at one shard.
+        let home = Declaration::new("retried", Shape::Table { dim: 1 }).partitioner(self.sim.view().partitions.len());
+        let (timeout, keys) =
+            (Duration::from_millis(1), Vec::from_iter((0..).filter(|&key| home(key) == home(0)).take(40)));
         let table = job.table("retried").dim(1).await?.with_timeout(timeout);
         while let Err(error) = table.push(&keys, &[1.0; 40]).await {
             let Error::OutcomeUnknown(_) = error else { return Err(error) };

@@ -236,7 +236,11 @@ fn a_barriers_timeout_holds_while_the_scheduler_is_down_paused_or_cannot_save() 
                     }
                 }
                 let start = sim.now();
-                assert_error(job.with_timeout(SECOND).barrier().await, Error::Timeout, &[]);
+                let [job, other] = [job, other].map(|job| job.with_timeout(SECOND));
+                let (first, second) = futures_util::future::join(job.barrier(), other.barrier()).await;
+                [first, second].into_iter().for_each(|result| {
+                    assert_error(result, Error::Timeout, &[if fault == "full" { "no space" } else { "scheduler" }])
+                });
                 assert!(sim.now() - start < 2 * SECOND);
                 Ok(())
             },

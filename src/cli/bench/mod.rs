@@ -2,6 +2,7 @@
 
 mod churn;
 mod disruptions;
+mod overheads;
 mod sparse;
 mod steady;
 mod testbed;
@@ -28,11 +29,11 @@ pub struct BenchArgs {
     /// How long to measure for
     #[arg(long, value_name = "S", default_value_t = 2.0)]
     seconds: f64,
-    /// Copies of each partition, each on a server of its own [default: 1, and 2 for failover]
+    /// Copies of each partition, each on a server of its own [default: 1, and 2 for failover and declare]
     #[arg(long, value_name = "R")]
     replicas: Option<u32>,
     /// Rows in the table [default: 2 million, and 10 million for rescale and checkpoint]; in churn, ids [default: 100
-    /// million]
+    /// million]; in declare, tensors [default: 4096]
     #[arg(long, value_name = "N")]
     rows: Option<usize>,
     /// How the table stores its weights, in the workloads that are made from sparse16
@@ -69,6 +70,12 @@ enum Workload {
     Checkpoint,
     /// The longest step while 100 million ids, most seen once, pass through a table with a ttl
     Churn,
+    /// The server's CPU time for a synchronous step of 4 keys by 32 workers, at 4,096 partitions and at 16
+    SmallSteps,
+    /// The servers' CPU time and memory for declaring 4,096 tensors on 3 servers with 2 copies
+    Declare,
+    /// The server's CPU time for a synchronous step that pulls and pushes 500 small tensors
+    Tensors500,
 }
 
 struct Bench {
@@ -102,6 +109,9 @@ pub fn bench(args: BenchArgs, program: Vec<OsString>, json: bool) -> Result<()> 
             Rescale => bench.rescale(),
             Checkpoint => bench.checkpoint(),
             Churn => bench.churn(),
+            SmallSteps => bench.small_steps(),
+            Declare => bench.declare(),
+            Tensors500 => bench.tensors500(),
         }?;
         let name = workload.to_possible_value().expect("no workload is hidden").get_name().to_owned();
         let mut result = json!({ "system": "paramesh", "workload": name, "value": rounded(value), "unit": unit });

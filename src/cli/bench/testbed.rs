@@ -1,14 +1,16 @@
-//! A benchmark's cluster: each server in a process of its own, and one worker in this one.
+//! A benchmark's cluster: each server in a process of its own, and the workers in this one.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use paramesh::{Admin, Job, Scheduler, Status};
+use paramesh::{Admin, Job, Scheduler, SchedulerBuilder, Status};
 
 use crate::cli::processes::{Launcher, Process};
 
 pub struct Testbed<'a> {
+    /// The worker of rank 0.
     pub job: Job,
+    pub other_workers: Vec<Job>,
     pub admin: Admin,
     pub servers: Vec<Process>,
     launcher: &'a Launcher,
@@ -17,13 +19,27 @@ pub struct Testbed<'a> {
 
 impl<'a> Testbed<'a> {
     pub fn start(launcher: &'a Launcher, servers: u32, replicas: u32) -> Result<Testbed<'a>> {
+        Testbed::start_with(launcher, servers, replicas, 1, |scheduler| scheduler)
+    }
+
+    pub fn start_with(
+        launcher: &'a Launcher,
+        servers: u32,
+        replicas: u32,
+        workers: u32,
+        configure: impl FnOnce(SchedulerBuilder) -> SchedulerBuilder,
+    ) -> Result<Testbed<'a>> {
         let servers = servers.max(replicas);
-        let scheduler = Scheduler::builder().listen("127.0.0.1:0").servers(servers).replicas(replicas).start()?;
+        let scheduler =
+            configure(Scheduler::builder().listen("127.0.0.1:0").servers(servers).replicas(replicas).workers(workers))
+                .start()?;
         let address = scheduler.address().to_string();
         let servers = (0..servers).map(|_| start_server(launcher, &scheduler)).collect::<Result<_>>()?;
-        let (job, admin) =
-            (Job::builder(&address).connect().wait()?, Admin::connect(&address, Duration::from_secs(30))?);
-        Ok(Testbed { job, admin, servers, launcher, scheduler })
+        // Each waits until all have come.
+        let mut other_workers =
+            on_threads(0..workers, |rank| Ok(Job::builder(&address).rank(rank).connect().wait()?))?;
+        let (job, admin) = (other_workers.remove(0), Admin::connect(&address, Duration::from_secs(30))?);
+        Ok(Testbed { job, other_workers, admin, servers, launcher, scheduler })
     }
 
     pub fn start_server(&self) -> Result<Process> {
@@ -37,6 +53,25 @@ impl<'a> Testbed<'a> {
     /// Each server's resident bytes.
     pub fn resident(&self) -> Result<Vec<f64>> {
         self.servers.iter().map(|server| memory(server, "VmRSS:")).collect()
+    }
+
+    /// The most resident bytes that any server has had.
+    pub fn peak_resident(&self) -> Result<f64> {
+        self.servers.iter().try_fold(0.0, |most, server| Ok(memory(server, "VmHWM:")?.max(most)))
+    }
+
+    /// The CPU time that all the servers' threads have used, in seconds.
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        let mut nanoseconds = 0;
+        for server in &self.servers {
+            for thread in std::fs::read_dir(format!("/proc/{}/task", server.0.id()))
+                .context("measuring CPU time needs Linux's /proc")?
+            {
+                let counts = std::fs::read_to_string(thread?.path().join("schedstat"))?;
+                nanoseconds += counts.split(' ').next().unwrap_or_default().parse::<u64>()?;
+            }
+        }
+        Ok(nanoseconds as f64 / 1e9)
     }
 
     /// Runs `work`, and returns with its result the most that any server's memory grew meanwhile, as a share.
@@ -56,6 +91,21 @@ impl Drop for Testbed<'_> {
     fn drop(&mut self) {
         let _ = self.admin.stop().wait();
     }
+}
+
+/// Runs `work` on a thread for each item, and returns the results in order.
+pub fn on_threads<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    std::thread::scope(|scope| {
+        let (work, mut threads) = (&work, Vec::new());
+        threads.extend(items.into_iter().map(|item| scope.spawn(move || work(item))));
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
 }
 
 fn start_server(launcher: &Launcher, scheduler: &Scheduler) -> Result<Process> {

@@ -16,6 +16,7 @@ use std::sync::LazyLock;
 
 pub use provision::{provide_when_idle, share_one_heap};
 pub use region::{HUGE_PAGE_BYTES, REGION_BYTES, REGION_UNITS, Region, Unit};
+pub use rules::uses_update_count;
 pub use update::{Update, update};
 
 use crate::arena::PAGE_BYTES;

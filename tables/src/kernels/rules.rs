@@ -1,6 +1,6 @@
 //! Each optimizer's arithmetic, for one weight.
 
-use paramesh_messages::{Declaration, Optimizer};
+use paramesh_messages::{Declaration, Dtype, Optimizer};
 
 use super::update::Pass;
 
@@ -18,6 +18,17 @@ pub(super) trait Rule {
 
     /// Takes and returns a weight and its states. States that the rule does not have are 0.
     fn step(&self, old: [f32; 3], gradient: f32) -> [f32; 3];
+}
+
+/// Whether an update's result depends on how many updates came before it.
+pub fn uses_update_count(table: &Declaration) -> bool {
+    match table.optimizer {
+        // The count seeds the rounding.
+        _ if table.dtype != Dtype::F32 => true,
+        Optimizer::Sgd(_) | Optimizer::RowwiseAdagrad(_) | Optimizer::Ftrl(_) => false,
+        Optimizer::Adagrad(adagrad) => adagrad.lr_decay != 0.0,
+        _ => true,
+    }
 }
 
 /// Runs `pass` with the rule for the `count`th update of `table`.

@@ -1,7 +1,7 @@
 use paramesh_messages::{Adagrad, Adam, Declaration, Dtype, Ftrl, Optimizer, RowwiseAdagrad, Sgd};
 
 use super::*;
-use crate::rows::tests::{Bench, declaration};
+use crate::table::tests::{Bench, declaration};
 
 const DTYPES: [Dtype; 2] = [Dtype::F32, Dtype::Bf16];
 

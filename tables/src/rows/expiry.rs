@@ -9,6 +9,8 @@ use crate::arena::Arena;
 const PACE: usize = 4;
 /// Fewer are not worth a pass.
 const LEAST_ROWS: usize = 64;
+/// How many new rows call for a pass.
+pub const NEW_ROWS_PER_SWEEP: usize = LEAST_ROWS / PACE;
 
 /// A hand that goes round the index.
 pub(super) struct Sweep {
@@ -42,8 +44,8 @@ impl Sweep {
 impl Rows {
     /// Looks at as many rows as new ones call for, and `more`, and removes those that had expired by step `now`.
     /// Returns how many it looked at, which is 0 if none can have expired.
-    pub fn sweep(&mut self, arena: &mut Arena, now: Step, more: usize) -> usize {
-        let (layout, count) = (self.layout, self.sweep.owed + more);
+    pub(crate) fn sweep(&mut self, arena: &mut Arena, now: Step, more: usize) -> usize {
+        let (layout, count) = (self.format.layout, self.sweep.owed + more);
         if self.is_empty() || !layout.is_too_old(self.sweep.oldest, now) {
             self.sweep.owed = 0;
             return 0;

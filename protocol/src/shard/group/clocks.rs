@@ -1,11 +1,11 @@
-//! What a partition knows of each worker: its clock, and the writes that it has answered.
+//! What a group knows of each worker: its clock, and the writes that it has answered.
 
 use paramesh_messages::{self as messages, Author, Error, Member, Rank, Step};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Clocks {
-    /// How many steps the partition has applied.
+    /// How many steps the group has applied.
     pub step: Step,
     /// In rank order.
     seats: Vec<WorkerClock>,
@@ -67,7 +67,7 @@ impl Clocks {
         seat.is_ok_and(|seat| (seat.member, seat.next_sequence) == (Some(author.member), sequence))
     }
 
-    /// Takes over the scheduler's list. A newcomer holds the partition at its present step.
+    /// Takes over the scheduler's list. A newcomer holds the group at its present step.
     pub fn configure(&mut self, wanted: &[messages::Seat]) {
         for seat in &mut self.seats {
             if wanted.binary_search_by_key(&seat.rank, |wanted| wanted.rank).is_err() {
@@ -117,7 +117,7 @@ impl Clocks {
         self.seats.iter().filter(|seat| (seat.from..seat.clock).contains(&step)).count() as u32
     }
 
-    /// The ranks that keep the partition from having applied `steps` steps, and their clocks.
+    /// The ranks that keep the group from having applied `steps` steps, and their clocks.
     pub fn behind(&self, steps: Step) -> impl Iterator<Item = (Rank, Step)> {
         self.present().filter(move |seat| seat.clock < steps).map(|seat| (seat.rank, seat.clock))
     }

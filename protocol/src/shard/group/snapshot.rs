@@ -1,0 +1,172 @@
+//! Snapshots: a group's rows as of one log position, read out in slices while writes go on.
+//! They serve repair, scaling and checkpoints alike.
+//!
+//! Taking one starts a new generation of stamps. A row with a later stamp has changed since, and its old value, if the
+//! snapshot still needed it, was copied out first.
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+
+use paramesh_formats::checkpoint::{Block, BlockKind};
+use paramesh_messages::{
+    Argument, Layout, PartitionId, PartitionRange, Section, SectionWriter, ShardId, Step, TableId,
+};
+use paramesh_tables::{Arena, Counter, RowFormat, Slot, Table, copy_row};
+
+use super::ShardStore;
+use crate::probe::{Branch, Bug, planted, reached};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SnapshotUse {
+    Copy(ShardId),
+    Checkpoint,
+}
+
+pub struct Snapshot {
+    pub reader: SnapshotUse,
+    /// The stamps of the rows that belong in it. A delta leaves out the old ones.
+    stamps: RangeInclusive<u32>,
+    /// Rows that had expired by this step are left out.
+    pub now: Step,
+    /// As they were, and not yet written.
+    counters: Vec<(PartitionId, TableId, Box<Counter>)>,
+    /// What is not yet scanned to its end, in order.
+    unscanned: VecDeque<(PartitionId, TableId)>,
+    /// How far the first of those is scanned.
+    position: u64,
+    ready: Vec<Block>,
+    ready_bytes: usize,
+}
+
+impl Snapshot {
+    pub fn new(reader: SnapshotUse, stamps: RangeInclusive<u32>, now: Step, tables: &[Table]) -> Snapshot {
+        let (mut counters, mut unscanned) = (Vec::new(), Vec::new());
+        for (table, rows) in tables.iter().flat_map(|table| table.all_rows().iter().map(|rows| (table.def().id, rows)))
+        {
+            // A new copy needs its counters before its first entry, so they travel with its records.
+            if let (SnapshotUse::Checkpoint, Some(counter)) = (reader, &rows.counter) {
+                counters.push((rows.partition(), table, counter.clone()));
+            }
+            unscanned.extend((!rows.is_empty()).then_some((rows.partition(), table)));
+        }
+        unscanned.sort_unstable();
+        Snapshot {
+            reader,
+            stamps,
+            now,
+            counters,
+            unscanned: unscanned.into(),
+            position: 0,
+            ready: Vec::new(),
+            ready_bytes: 0,
+        }
+    }
+
+    pub fn is_scanned(&self) -> bool {
+        self.counters.is_empty() && self.unscanned.is_empty()
+    }
+
+    pub fn ready_bytes(&self) -> usize {
+        self.ready_bytes
+    }
+
+    pub fn take_ready(&mut self) -> Vec<Block> {
+        self.ready_bytes = 0;
+        std::mem::take(&mut self.ready)
+    }
+
+    /// Adds a block that has only keys.
+    pub fn add(&mut self, partition: PartitionId, kind: BlockKind, table: TableId, argument: Argument, keys: &[u64]) {
+        self.add_block(Block {
+            partition,
+            kind,
+            blob: Section { table, width: 0, argument, keys, values: &[] }.to_blob(),
+        });
+    }
+
+    fn add_block(&mut self, block: Block) {
+        self.ready_bytes += block.blob.len();
+        self.ready.push(block);
+    }
+
+    /// Leaves in `slots` those that belong in it.
+    fn select(&self, format: &RowFormat, arena: &Arena, slots: &mut Vec<Slot>) {
+        slots.retain(|slot| self.stamps.contains(&slot.stamp));
+        format.retain_live(arena, slots, self.now);
+    }
+
+    fn add_rows(&mut self, partition: PartitionId, format: &RowFormat, arena: &Arena, slots: &[Slot]) {
+        let (Layout { weight_words, state_words, words, .. }, stamped) =
+            (format.layout, self.reader != SnapshotUse::Checkpoint);
+        let width = words + usize::from(stamped);
+        let argument =
+            Argument::from_is_scanned(stamped && self.unscanned.front() == Some(&(partition, format.def.id)));
+        let mut writer = SectionWriter::new(Section::size(slots.len(), width));
+        let (keys, values) = writer.add_empty(format.def.id, argument, slots.len(), width);
+        let places = keys.iter_mut().zip(values.chunks_exact_mut(width));
+        for ((key, values), (slot, row)) in places.zip(slots.iter().zip(format.stored(arena, slots))) {
+            *key = slot.key;
+            copy_row(&mut values[..words], row);
+            if stamped {
+                values[words] = f32::from_bits(slot.stamp);
+            }
+            if stamped && planted(Bug::MoveWithoutOptimizerState) {
+                values[weight_words..][..state_words].fill(0.0);
+            }
+        }
+        self.add_block(Block { partition, kind: BlockKind::Rows, blob: writer.finish() });
+    }
+
+    /// Copies out those of `keys`, which are in `partitions`, that the snapshot still needs. They are about to change.
+    pub fn preserve(&mut self, table: &Table, partitions: PartitionRange, keys: &[u64], store: &mut ShardStore) {
+        let Some(&next) = self.unscanned.front().filter(|(partition, _)| partition.0 < partitions.end) else { return };
+        if planted(Bug::NoCopyBeforeWrite) {
+            return;
+        }
+        let (format, home) = (table.format(), table.partitioner());
+        let is_unscanned = |key| ((home(key), format.def.id), format.position(key)) >= (next, self.position);
+        let slots = store.lookups.find_in(&store.arena, table, keys).iter().copied();
+        let mut slots = slots.filter(|slot| slot.has_row() && is_unscanned(slot.key)).collect();
+        self.select(format, &store.arena, &mut slots);
+        slots.sort_by_cached_key(|slot| home(slot.key));
+        for slots in slots.chunk_by(|left, right| home(left.key) == home(right.key)) {
+            reached(Branch::CopyBeforeWrite);
+            self.add_rows(home(slots[0].key), format, &store.arena, slots);
+        }
+    }
+
+    /// Goes over about `bytes` of rows, or one counter.
+    pub fn scan(&mut self, tables: &[Table], arena: &Arena, mut bytes: usize) {
+        if let Some((partition, table, counter)) = self.counters.pop() {
+            for (period, counts) in counter.periods().iter().enumerate() {
+                self.add(partition, BlockKind::Counts, table, Argument::from_period(period), counts);
+            }
+            return;
+        }
+        while bytes > 0
+            && let Some(&(partition, table)) = self.unscanned.front()
+        {
+            let mut next = None;
+            if let Ok(position) = tables.binary_search_by_key(&table, |table| table.def().id)
+                && let Some(rows) = tables[position].rows(partition)
+            {
+                let format = tables[position].format();
+                let row_bytes = 12 + 4 * format.layout.words;
+                // A little less than asked for, so that a slice seldom needs the next size of buffer.
+                let count = (bytes - bytes / 8).div_ceil(row_bytes);
+                let mut slots;
+                (slots, next) = rows.scan(arena, self.position, count);
+                let scanned_bytes = (slots.len() + 1) * row_bytes;
+                self.select(format, arena, &mut slots);
+                if !slots.is_empty() {
+                    self.add_rows(partition, format, arena, &slots);
+                }
+                bytes = if next.is_some() { 0 } else { bytes.saturating_sub(scanned_bytes) };
+            }
+            self.position = next.unwrap_or(0);
+            if next.is_none() {
+                self.unscanned.pop_front();
+            }
+        }
+    }
+}

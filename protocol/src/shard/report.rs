@@ -1,0 +1,101 @@
+//! What a shard says about its copies: to the scheduler in its reports, and to tests.
+
+use std::collections::BTreeMap;
+
+use paramesh_messages::{DataGeneration, PartitionId, Rank, ShardId, ShardReport, Step, View};
+use paramesh_tables::Arena;
+
+use super::group::Group;
+use super::replica::Replica;
+use super::replicas::Replicas;
+use crate::LinkId;
+
+/// The most late workers that a shard names, so that a heartbeat does not grow with their number (BOUND).
+const NAMED_RANKS: usize = 8;
+
+/// What the last report said, where a change cannot wait for the next.
+#[derive(Default)]
+pub struct Reported {
+    trained: bool,
+    rows: bool,
+}
+
+impl Reported {
+    pub fn of(replicas: &Replicas) -> Reported {
+        let any = |fact: fn(&Group) -> bool| replicas.iter().any(|replica| fact(&replica.group));
+        Reported { trained: any(Group::is_trained), rows: any(Group::has_stored_a_row) }
+    }
+
+    /// The scheduler must not take a cluster for empty, and load a checkpoint over it, when it has stopped being so.
+    pub fn is_outdated_by(&self, group: &Group) -> bool {
+        !self.trained && (group.is_trained() || !self.rows && group.has_stored_a_row())
+    }
+}
+
+/// One partition of a complete copy, for comparing with the other copies.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CopyDigest {
+    pub shard: ShardId,
+    pub data_generation: DataGeneration,
+    pub partition: PartitionId,
+    pub applied: u64,
+    /// Entries that it has but has not applied.
+    pub pending: usize,
+    pub digest: u64,
+}
+
+pub fn digests(shard: ShardId, view: &View, replicas: &Replicas, arena: &Arena) -> Vec<CopyDigest> {
+    let whole = replicas.iter().filter(|replica| replica.is_complete() && !replica.group.is_interrupted());
+    let partitions =
+        whole.flat_map(|replica| replica.group.partitions().iter().map(move |partition| (partition, replica)));
+    let digest = |(partition, Replica { group, log, .. }): (_, &Replica)| CopyDigest {
+        shard,
+        data_generation: view.data_generation,
+        partition,
+        applied: log.applied,
+        pending: log.entries.len(),
+        digest: group.digest(partition, arena),
+    };
+    partitions.map(digest).collect()
+}
+
+/// The slowest ranks that parked requests wait for, with their clocks: those of `link`, or of anyone.
+pub fn waiting_for(replicas: &Replicas, link: Option<LinkId>) -> Vec<(Rank, Step)> {
+    let awaited = replicas.primaries().filter_map(|(replica, primary)| Some((replica, primary.steps_awaited(link)?)));
+    let mut behind: Vec<_> = awaited.flat_map(|(replica, steps)| replica.group.behind(steps)).collect();
+    behind.sort_unstable_by_key(|&(rank, step)| (step, rank));
+    behind.dedup();
+    behind.truncate(NAMED_RANKS);
+    behind
+}
+
+/// A report with all that concerns the copies of `shard`.
+pub fn describe(shard: ShardId, view: &View, replicas: &Replicas) -> ShardReport {
+    let (epoch, data_generation, waiting_for) = (view.epoch, view.data_generation, waiting_for(replicas, None));
+    let (mut report, mut table_rows) =
+        (ShardReport { shard, epoch, data_generation, waiting_for, ..ShardReport::default() }, BTreeMap::new());
+    for (partitions, placement) in view.groups() {
+        let (Some(holder), replica) = (placement.holder(shard), replicas.get(partitions.group())) else { continue };
+        let each = |holder| partitions.iter().map(move |partition| (partition, holder));
+        if !replica.is_some_and(Replica::is_complete) {
+            report.unfilled.extend(partitions.iter());
+        }
+        let Some(replica @ Replica { group, log, .. }) = replica else { continue };
+        if replica.is_declined {
+            report.declined.extend(each(holder));
+        }
+        let lens = group.tables().iter().map(|table| (table.def().id, table.len() as u64)).filter(|&(_, len)| len > 0);
+        report.rows += lens.clone().map(|(_, len)| len).sum::<u64>();
+        report.trained |= group.is_trained();
+        let Some(primary) = replica.primary() else { continue };
+        lens.for_each(|(table, len)| *table_rows.entry(table).or_default() += len);
+        report
+            .partition_bytes
+            .extend(group.copy_bytes().filter(|&(_, bytes)| bytes > 0).map(|(id, bytes)| (id, bytes as u64)));
+        report.unapplied += log.last() - log.applied;
+        report.skipped_rows += group.skipped_rows();
+        report.filled.extend(placement.joining.filter(|&holder| primary.has_filled(holder)).into_iter().flat_map(each));
+    }
+    report.table_rows = table_rows.into_iter().collect();
+    report
+}

@@ -132,7 +132,12 @@ fn check_filling(setups: [&str; 2], limit: &str) {
     assert_refused(refusal, limit);
     assert!(rows > 300_000, "only {rows} rows");
     cluster.admin.save(directory.path().to_str().unwrap()).wait().unwrap();
-    assert_no_restart(&cluster.until_it_says(limit));
+    // A backup may have declined its copy, and then have room again, so filling goes on until the status agrees.
+    assert_no_restart(&eventually(limit, || {
+        assert_refused(fill(&table, 2_000_000).1, limit);
+        let status = cluster.admin.status().wait().unwrap();
+        status.waiting.iter().any(|line| line.contains(limit)).then_some(status)
+    }));
     assert_eq!(fill(&table, rows), (rows, Ok(())));
     assert_kept(&table, rows);
 }

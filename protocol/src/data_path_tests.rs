@@ -275,3 +275,19 @@ fn a_copy_is_declined_if_its_records_do_not_decode_or_its_rows_would_pass_the_bo
     records[at..][..8].copy_from_slice(&2_000_000_000u64.to_le_bytes());
     assert_eq!(declined_after_records(&records), PARTITIONS.len());
 }
+
+#[test]
+fn memory_is_reserved_for_a_write_that_follows_its_tables_declaration_in_the_log() {
+    let mut undeclared = View::clone(&view(1, &[0], Consistency::Async));
+    let mut declared = View { epoch: Epoch(2), ..undeclared.clone() };
+    Arc::make_mut(&mut undeclared.config).tables.remove(TABLE);
+    Arc::make_mut(&mut declared.config).version = ConfigVersion(2);
+    let mut rig = Rig::new(undeclared.into());
+    rig.announce(declared.into());
+    rig.write(push());
+    rig.deliver(1);
+    let Some((_, Request::Replicate(items))) = rig.requests[1].back() else { panic!("{:?}", rig.requests) };
+    let ReplicationItem::Entry { entry, committed: 1, .. } = &items[0].item else { panic!("{items:?}") };
+    // Each partition needs a page of rows and a page of index.
+    assert_eq!(entry.growth_bytes, 2 * 4096 * PARTITIONS.len() as u64);
+}

@@ -240,7 +240,7 @@ impl Shard {
     fn reserve(&mut self, id: GroupId, blob: &mut Blob) -> (u64, Option<String>) {
         let Shard { intake, replicas, backups, store, out, view, .. } = self;
         let Some(replica) = replicas.get(id) else { return (0, None) };
-        let growth = replica.group.growth_bytes(blob, store);
+        let growth = replica.group.growth_bytes(blob, &view.config.tables, store);
         let bytes = growth.values().sum();
         match intake.reserve(replica, bytes, |room, bytes| room.check_copy(bytes, false), backups, store) {
             Ok(()) => return (bytes, None),

@@ -121,7 +121,8 @@ impl Replica {
                     && *verb != Verb::Remove
                     && self.is_complete()
                 {
-                    entry.growth_bytes = entry.growth_bytes.max(self.group.growth_bytes(blob, store).values().sum());
+                    let own = self.group.growth_bytes(blob, &self.group.config().tables, store);
+                    entry.growth_bytes = entry.growth_bytes.max(own.values().sum());
                 }
                 let growth = entry.growth_bytes as usize;
                 if growth > 0 && number > self.log.last() {

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use paramesh_messages::{
     Argument, Blob, Change, Declaration, Error, Op, PartitionId, PartitionRange, Rank, Reduce, Result, Section, Step,
-    Verb, Write, sections,
+    TableList, Verb, Write, sections,
 };
-use paramesh_tables::{Progress, Writer};
+use paramesh_tables::{Progress, Table, Writer};
 
 use super::pending_step::{HeldWrite, PendingStep};
 use super::{Group, ShardStore};
@@ -55,10 +55,19 @@ impl Group {
     }
 
     /// The most memory that writing the keys in `blob` adds to each partition that gets new rows.
-    pub fn growth_bytes(&self, blob: &Blob, store: &mut ShardStore) -> BTreeMap<PartitionId, u64> {
+    /// `declared` has the tables that the group will have by then, if their declarations are still in its log.
+    pub fn growth_bytes(
+        &self,
+        blob: &Blob,
+        declared: &TableList,
+        store: &mut ShardStore,
+    ) -> BTreeMap<PartitionId, u64> {
         let mut growth = BTreeMap::new();
-        for (table, keys) in sections(blob).filter_map(|section| Some((self.table(section.table).ok()?, section.keys)))
-        {
+        for Section { table: id, keys, .. } in sections(blob) {
+            let known = self.table(id).ok();
+            let empty = if known.is_none() { declared.get(id) } else { None };
+            let empty = empty.map(|def| Table::new(def.clone(), self.partitions, self.partition_count));
+            let Some(table) = known.or(empty.as_ref()) else { continue };
             for (partition, bytes) in table.growth_bytes(&store.arena, &mut store.lookups, keys) {
                 *growth.entry(partition).or_default() += bytes as u64;
             }

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -11,6 +12,12 @@ from paramesh._errors import Error
 def _uncaught_exception() -> object:
     """Returns the last uncaught exception, if any. At an interactive prompt none counts, since Python keeps running."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _hush_daemon_threads() -> None:
+    """Keeps daemon threads from printing the errors that their calls get because the program's exit closes a handle."""
+    previous = threading.excepthook
+    threading.excepthook = lambda args: None if issubclass(args.exc_type, Error) else previous(args)
 
 
 class Ending:
@@ -36,6 +43,8 @@ class Ending:
 
     def _end_implicitly(self) -> None:
         if os.getpid() == self._pid:
+            if not threading.main_thread().is_alive():
+                _hush_daemon_threads()
             try:
                 self._end(_uncaught_exception() is not None and id(_uncaught_exception()) != self._earlier_exception_id)
             except Error as error:

@@ -125,7 +125,7 @@ impl Rig {
                     ShardEffect::Reply(_, Reply::Matched { copies, room }) => {
                         self.shards[0].on_matched(ShardId(1), copies, room)
                     }
-                    ShardEffect::Reply(_, Reply::Written(acks)) => {
+                    ShardEffect::Reply(WORKER, Reply::Written(acks)) => {
                         acks.into_iter().for_each(|ack| _ = self.router.on_written(ack))
                     }
                     ShardEffect::Reply(_, Reply::Read(answers)) => {
@@ -290,4 +290,18 @@ fn memory_is_reserved_for_a_write_that_follows_its_tables_declaration_in_the_log
     let ReplicationItem::Entry { entry, committed: 1, .. } = &items[0].item else { panic!("{items:?}") };
     // Each partition needs a page of rows and a page of index.
     assert_eq!(entry.growth_bytes, 2 * 4096 * PARTITIONS.len() as u64);
+}
+
+#[test]
+fn a_write_is_answered_on_its_new_link_even_if_it_arrives_on_the_old_one_last() {
+    let (mut rig, old_link) = (Rig::new(view(1, &[0], Consistency::Async)), LinkId(3));
+    rig.write(push());
+    let (epoch, write) = rig.requests[0][0].clone();
+    rig.deliver(1);
+    rig.shards[0].on_request(old_link, epoch, write);
+    rig.poll();
+    rig.deliver(usize::MAX);
+    rig.read(0);
+    rig.deliver(usize::MAX);
+    assert_eq!((rig.written, rig.pulled), (vec![Ok(())], vec![vec![1.0; 64]]));
 }

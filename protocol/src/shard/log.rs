@@ -20,6 +20,8 @@ pub struct Log {
     pub due: u64,
     /// Each with the link that awaits its outcome.
     pub entries: VecDeque<(Entry, Option<LinkId>)>,
+    /// The further links that await an entry's outcome, each with that entry's number.
+    pub echoes: Vec<(u64, LinkId)>,
 }
 
 impl Log {
@@ -38,14 +40,17 @@ impl Log {
         self.last()
     }
 
-    /// If `write` is in the log already, because its author has sent it again, its outcome goes to `link` from now on.
+    /// If `write` is in the log already, because its author has sent it again, its outcome goes to `link` too. There is no telling
+    /// which of the links the author still listens on, since a frame on the old one may arrive last.
+    ///
     /// Returns whether it is. So the log holds no write twice, however often links break (BOUND).
     pub fn redirect(&mut self, write: &Write, link: LinkId) -> bool {
-        for (entry, origin) in self.entries.iter_mut().rev() {
+        for (offset, (entry, origin)) in self.entries.iter_mut().enumerate().rev() {
             match &entry.command {
                 Command::Write(logged) if logged.author != write.author => {}
                 Command::Write(logged) if logged.sequence == write.sequence => {
-                    *origin = Some(link);
+                    let echo = origin.replace(link).map(|earlier| (self.applied + 1 + offset as u64, earlier));
+                    self.echoes.extend(echo.filter(|echo| echo.1 != link && !self.echoes.contains(echo)));
                     return true;
                 }
                 Command::Write(logged) if logged.sequence < write.settled => break,

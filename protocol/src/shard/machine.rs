@@ -313,6 +313,7 @@ impl Shard {
         for replica in self.replicas.iter_mut() {
             if let ReplicaRole::Primary(primary) = &mut replica.role {
                 primary.forget(link);
+                replica.log.echoes.retain(|&(_, from)| from != link);
             }
         }
     }

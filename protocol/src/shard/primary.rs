@@ -236,10 +236,13 @@ impl Primary {
             let answer = log.apply_next(group, store);
             out.backlog_bytes += backlog(group).unwrap_or(0) - before.unwrap_or(0);
             if let Some((link, sequence, outcome)) = answer {
-                let written = WriteAck { group: self.id, sequence, refusal: outcome.refusal };
-                match outcome.after {
-                    after if after <= group.step() => out.written.push((link, written)),
-                    after => self.parked.push((link, Parked::Written { after, written })),
+                let (number, written) = (log.applied, WriteAck { group: self.id, sequence, refusal: outcome.refusal });
+                let echoes = log.echoes.extract_if(.., |&mut (echoed, _)| echoed == number).map(|(_, link)| link);
+                for (link, written) in echoes.chain([link]).map(|link| (link, written.clone())) {
+                    match outcome.after {
+                        after if after <= group.step() => out.written.push((link, written)),
+                        after => self.parked.push((link, Parked::Written { after, written })),
+                    }
                 }
             }
             self.begin_copy(log.applied, group, store, out);

@@ -62,6 +62,7 @@ impl Replica {
         if let ReplicaRole::Primary(primary) = &mut self.role {
             primary.waiters().for_each(|link| out.moved(link));
             self.log.entries.iter_mut().filter_map(|(_, origin)| origin.take()).for_each(|link| out.moved(link));
+            self.log.echoes.drain(..).for_each(|(_, link)| out.moved(link));
             self.group.end_snapshots();
             (self.role, self.log.acknowledged) = (ReplicaRole::Backup, 0);
         }
@@ -223,7 +224,7 @@ impl Replica {
     /// meanwhile. Returns the entry's number and size.
     pub fn acknowledge_early(&mut self, out: &mut Outgoing) -> Option<(u64, usize)> {
         let number = self.log.acknowledged.max(self.log.applied) + 1;
-        self.primary().filter(|primary| number <= primary.committed(&self.log))?;
+        self.primary().filter(|primary| number <= primary.committed(&self.log) && self.log.echoes.is_empty())?;
         let offset = (number - self.log.applied - 1) as usize;
         let (Entry { command: Command::Write(write), left_out: None, .. }, Some(link)) = &self.log.entries[offset]
         else {

@@ -128,13 +128,22 @@ fn check_filling(setups: [&str; 2], limit: &str) {
     let mut cluster = cluster(0, "--servers 2 --replicas 2", "", "");
     setups.iter().for_each(|setup| cluster.add_server_after(setup, ""));
     let (table, directory) = (table(&join(&cluster).unwrap()), tempfile::tempdir().unwrap());
-    let (rows, refusal) = fill(&table, 2_000_000);
-    assert_refused(refusal, limit);
+    let fill_up = || {
+        match fill(&table, 2_000_000) {
+            // A full backup may decline its copies before its primary knows. The other server then takes the rows alone.
+            (rows, Ok(())) if cluster.admin.status().wait().unwrap().under_replicated > 0 => rows,
+            (rows, refusal) => {
+                assert_refused(refusal, limit);
+                rows
+            }
+        }
+    };
+    let rows = fill_up();
     assert!(rows > 300_000, "only {rows} rows");
     cluster.admin.save(directory.path().to_str().unwrap()).wait().unwrap();
     // A backup may have declined its copy, and then have room again, so filling goes on until the status agrees.
     assert_no_restart(&eventually(limit, || {
-        assert_refused(fill(&table, 2_000_000).1, limit);
+        fill_up();
         let status = cluster.admin.status().wait().unwrap();
         status.waiting.iter().any(|line| line.contains(limit)).then_some(status)
     }));
